@@ -1,0 +1,146 @@
+"""Labelled graphs, built once and kept on disk."""
+
+import hashlib
+import tempfile
+import weakref
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from ase.data import chemical_symbols
+
+from mlip_muon.data.config import ReadConfig
+from mlip_muon.data.graph import Graph, Labels
+from mlip_muon.data.labels import KINDS
+from mlip_muon.data.neighbours import checked_pairs, stress_volume
+from mlip_muon.data.read import Frame, Sources, read_frames
+from mlip_muon.errors import InputError, located
+
+
+class Record(NamedTuple):
+    """What is kept in memory of a frame. A missing label is NaN."""
+
+    offset: int
+    atoms: int
+    pairs: int
+    volume: float
+    energy: float
+    forces_squared: float  # summed over atoms and components
+    stress: np.ndarray
+
+
+_ROW = np.dtype([(name, "i8") for name in Record._fields[:3]]
+                + [(name, "f8") for name in Record._fields[3:6]] + [("stress", "f8", 6)])
+
+
+def check_elements(numbers: Sequence[int] | np.ndarray, known: Sequence[int]) -> None:
+    """Refuse atomic numbers that a model was not trained on."""
+    if unseen := sorted(set(np.unique(numbers)) - set(known)):
+        raise InputError(
+            f"the model has not seen {', '.join(chemical_symbols[z] for z in unseen)}; it knows "
+            f"{', '.join(chemical_symbols[z] for z in known)}. Train one on data with every element."
+        )
+
+
+class Dataset:
+    """The frames of files or `Atoms`, with their neighbour lists.
+
+    Per-atom data live in a temporary file, so memory grows by under a kilobyte a frame.
+
+    Args:
+        sources: Paths and `Atoms`.
+        cutoff: In Å.
+        config: Keys and units.
+        elements: If given, a frame with any other atomic number is refused.
+        dtype: Of the edge vectors and forces.
+    """
+
+    def __init__(
+        self,
+        sources: Sources,
+        cutoff: float,
+        config: ReadConfig | None = None,
+        elements: Sequence[int] | None = None,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        self._real = torch.empty(0, dtype=dtype).numpy().dtype
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._digest = hashlib.sha256()
+        self.keys: dict[str, dict[str, None]] = {kind: {} for kind in KINDS}
+        records, compositions = [], []
+        for frame in read_frames(sources, config or ReadConfig()):
+            with located(frame.where):
+                if elements is not None:
+                    check_elements(frame.atoms.numbers, elements)
+                records.append(self._store(frame, cutoff))
+            compositions.append(np.bincount(frame.atoms.numbers).astype(np.int32))
+            for kind, label in frame.labels.items():
+                self.keys[kind][label.key] = None
+        self.records = np.array(records, dtype=_ROW)
+        # [frames, atomic numbers]: how many atoms of each
+        self.composition = np.zeros((len(records), len(chemical_symbols)), dtype=np.int32)
+        for row, counts in zip(self.composition, compositions, strict=True):
+            row[: len(counts)] = counts
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for equal structures and labels in equal order, whatever the files are called."""
+        return self._digest.hexdigest()
+
+    def _store(self, frame: Frame, cutoff: float) -> Record:
+        atoms = frame.atoms
+        pairs, vectors = checked_pairs(atoms, cutoff)
+        energy, forces, stress = (
+            frame.labels[kind].value if kind in frame.labels else np.full(shape, np.nan)
+            for kind, shape in zip(KINDS, [(), (len(atoms), 3), (6,)], strict=True)
+        )
+        for array in atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, energy, forces, stress:
+            self._digest.update(array.tobytes())
+        offset = self._file.tell()
+        self._file.write(np.concatenate([vectors, forces]).astype(self._real).tobytes())
+        self._file.write(np.concatenate([pairs.ravel(), atoms.numbers]).astype(np.int32).tobytes())
+        volume, squares = stress_volume(atoms), np.square(forces).sum()
+        return Record(offset, len(atoms), len(pairs), volume, float(energy), squares, stress)
+
+    def _load(self, offset: int, atoms: int, pairs: int) -> dict[str, torch.Tensor]:
+        reals, integers = np.empty((pairs + atoms, 3), self._real), np.empty(2 * pairs + atoms, np.int32)
+        self._file.seek(offset)
+        self._file.readinto(reals.data)
+        self._file.readinto(integers.data)
+        indices = integers.astype(np.int64)
+        arrays = {
+            "numbers": indices[2 * pairs :],
+            "forces": reals[pairs:],
+            "edge_index": indices[: 2 * pairs].reshape(pairs, 2).T,
+            "vectors": reals[:pairs],
+        }
+        return {key: torch.from_numpy(array) for key, array in arrays.items()}
+
+    def batch(self, indices: Sequence[int] | np.ndarray) -> tuple[Graph, Labels]:
+        """These frames as one graph, with their labels."""
+        from mlip_muon.data.batch import join  # torch-geometric takes seconds to import
+
+        rows = self.records[np.asarray(indices)]
+        joined = join([self._load(*row) for row in rows[["offset", "atoms", "pairs"]].tolist()])
+        volumes, energy, stress = (torch.from_numpy(rows[k].copy()) for k in ("volume", "energy", "stress"))
+        pairs = joined["edge_index"].T.contiguous()
+        graph = Graph(joined["numbers"], joined["batch"], pairs, joined["vectors"], volumes)
+        return graph, Labels(energy, joined["forces"], stress.to(graph.vectors.dtype))
+
+    def partition(self, indices: np.ndarray, frames: int, edges: int | None = None) -> list[np.ndarray]:
+        """Cut `indices` into batches of at most so many frames and edges.
+
+        A frame with more edges than that is a batch by itself.
+        """
+        cuts, size, total = [], 0, 0
+        for position, count in enumerate((2 * self.records["pairs"][indices]).tolist()):
+            if size == frames or (size and edges and total + count > edges):
+                cuts.append(position)
+                size = total = 0
+            size, total = size + 1, total + count
+        return np.split(indices, cuts)

@@ -1,0 +1,107 @@
+"""Hand extended XYZ to ASE one frame at a time, and check what comes back.
+
+Given a whole file, ASE stops at a blank line, loses what follows an apostrophe, drops undeclared
+columns and refuses a stress of six numbers.
+"""
+
+import io
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from ase import Atoms
+from ase.io.extxyz import key_val_str_to_dict, read_xyz
+from ase.io.formats import open_with_compression
+
+from mlip_muon.data.limits import check_atom_count
+from mlip_muon.errors import InputError
+
+QUOTED = r"""=\s*(?:"(?:\\.|[^"\\])*"|'[^']*'|\[[^=\]]*\]|\{[^={}]*\})(?=\s|$)"""
+STRUCTURE = {"lattice": "Lattice", "properties": "Properties", "pbc": "pbc"}
+IMPORTANT = re.compile(r"energy|stress|virial|^(lattice|properties|pbc)$", re.IGNORECASE)
+MARK = "~"  # hides a key from ASE's special treatment
+
+
+def looks_like_xyz(path: Path) -> bool:
+    """Whether the file opens with a count of atoms, whatever its suffix."""
+    with _open(path) as text:
+        return re.match(r"\s*\d+[ \t]*\n", text.read(4096)) is not None
+
+
+def _open(path: Path) -> io.TextIOWrapper:
+    return io.TextIOWrapper(open_with_compression(str(path), "rb"), "utf-8-sig", "replace")
+
+
+def read_extxyz(path: Path) -> Iterator[Atoms]:
+    with _open(path) as text:
+        for line in text:
+            # A byte-order mark stays inside files that were joined with `cat`.
+            count = line.strip().lstrip("\ufeff")
+            if not count:
+                continue
+            if not count.isdecimal():
+                raise InputError(
+                    f"expected the number of atoms, and found {count[:60]!r}. Check the count of "
+                    "the frame before, and remove any text between frames."
+                )
+            check_atom_count(int(count))
+            lines = list(islice(text, int(count) + 1))
+            if len(lines) <= int(count):
+                raise InputError(
+                    f"the file ends after {max(len(lines) - 1, 0)} of {count} atoms. It is "
+                    "truncated: copy it again, or remove this frame."
+                )
+            yield _read_frame(lines[0], lines[1:])
+
+
+def _read_frame(comment: str, rows: list[str]) -> Atoms:
+    info = _parse_comment(comment)
+    structure = {key: info.pop(key) for key in STRUCTURE.values() if key in info}
+    _check_rows(rows, str(structure.get("Properties", "species:S:1:pos:R:3")))
+    text = io.StringIO(f"{len(rows)}\n{MARK}\n{''.join(rows)}")
+    atoms = next(read_xyz(text, 0, properties_parser=lambda _: structure))
+    atoms.info.update(info)
+    return atoms
+
+
+def _parse_comment(line: str) -> dict[str, Any]:
+    def prepare(match: re.Match[str]) -> str:
+        value, key, stray = match.groups()
+        return value or (STRUCTURE.get(key.lower(), MARK + key) if key else f"\\{stray}")
+
+    special = r"(?<!\S)((?i:lattice|properties|pbc)|stress|virial)(?=\s*=)"
+    parsed = key_val_str_to_dict(re.sub(rf"""({QUOTED})|{special}|(['"\[{{\\])""", prepare, line))
+    info = {key.removeprefix(MARK): value for key, value in parsed.items()}
+    written = re.findall(r"(?<!\S)([^\s=]+)\s*=", re.sub(QUOTED, "=_", line))
+    for key in filter(IMPORTANT.search, written):
+        if written.count(key) > 1:
+            raise InputError(f"{key} is given twice in the comment line. Remove one.")
+        if STRUCTURE.get(key.lower(), key) not in info:
+            raise InputError(
+                f"{key} is in the comment line, but ASE did not read it. Look before it for a key "
+                "with no value or an open quote."
+            )
+    return info
+
+
+def _check_rows(rows: list[str], properties: str) -> None:
+    fields = properties.split(":")
+    if not {"pos", "positions"} & set(fields[::3]):
+        raise InputError(f"Properties={properties} has no positions. Name that column pos.")
+    declared = sum(map(int, fields[2::3]))
+    columns = [row.split() for row in rows]
+    for index, row in enumerate(columns, start=1):
+        if len(row) != declared:
+            raise InputError(
+                f"atom {index} has {len(row)} columns, and Properties={properties} declares "
+                f"{declared}. Check that the frame is whole and that every column is declared."
+            )
+    if not rows[-1].endswith("\n"):  # an editor's habit, or a cut inside the last number
+        *others, last = (len(row[-1].partition(".")[2]) for row in columns)
+        if len(set(others)) == 1 and last < others[0] and others[0] >= 4:
+            raise InputError(
+                "the last number is shorter than those above it, and no line break follows. The "
+                "file looks truncated: copy it again or, if it is whole, end it with a line break."
+            )

@@ -1,0 +1,63 @@
+"""The constants that a model takes from its training data."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from mlip_muon.data.dataset import Dataset
+
+
+class Statistics(NamedTuple):
+    """The arguments of `Potential` that follow its configuration."""
+
+    elements: list[int]  # atomic numbers
+    shifts: list[float]  # eV for each element
+    scale: float  # root mean square of the force components, eV/Å
+    neighbours: float  # mean number within the cutoff
+
+
+def statistics(dataset: Dataset, indices: np.ndarray | None = None) -> Statistics:
+    """Of the frames at `indices`, or of all."""
+    indices = np.arange(len(dataset)) if indices is None else indices
+    elements = np.flatnonzero(dataset.composition.any(0)).tolist()
+    rows = dataset.records[indices]
+    counts = dataset.composition[:, elements][indices]
+    references = reference_energies(dataset)
+    shifts = np.array([references.get(z, 0.0) for z in elements])
+    shifts += fit_shifts(dataset, indices, elements, rows["energy"] - counts @ shifts)
+    with_forces = rows[np.isfinite(rows["forces_squared"])]
+    scale = np.sqrt(with_forces["forces_squared"].sum() / max(3 * with_forces["atoms"].sum(), 1))
+    neighbours = max(2 * rows["pairs"].sum() / rows["atoms"].sum(), 1.0)
+    # Relaxed structures have next to no forces, which says nothing of the energy's scale.
+    return Statistics(elements, shifts.tolist(), float(scale) if scale > 0.01 else 1.0, float(neighbours))
+
+
+def is_isolated(dataset: Dataset) -> np.ndarray:
+    """[frames]: a single atom with no neighbour, not even an image of itself."""
+    return (dataset.records["atoms"] == 1) & (dataset.records["pairs"] == 0)
+
+
+def reference_energies(dataset: Dataset) -> dict[int, float]:
+    """The energy of each isolated atom in the data, in eV."""
+    lone = is_isolated(dataset) & np.isfinite(dataset.records["energy"])
+    numbers, energies = dataset.composition[lone].argmax(1), dataset.records["energy"][lone]
+    return {int(z): float(energies[numbers == z].mean()) for z in np.unique(numbers)}
+
+
+def fit_shifts(
+    dataset: Dataset, indices: np.ndarray, elements: Sequence[int], residuals: np.ndarray
+) -> np.ndarray:
+    """The change of each element's shift that best removes these energy residuals, per atom.
+
+    Elements with an isolated atom keep theirs. Where compositions do not tell elements apart,
+    the change is the smallest.
+    """
+    free = ~np.isin(elements, list(reference_energies(dataset)))
+    known = np.isfinite(residuals)
+    atoms = dataset.records["atoms"][indices][known]
+    fractions = dataset.composition[:, np.array(elements)[free]][indices][known] / atoms[:, None]
+    change = np.zeros(len(elements))
+    if fractions.size:
+        change[free] = np.linalg.lstsq(fractions, residuals[known] / atoms, rcond=1e-9)[0]
+    return change

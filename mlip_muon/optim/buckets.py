@@ -1,0 +1,152 @@
+"""Sort matrices into a few padded batches. This is done once, before the first step."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from itertools import accumulate, combinations
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mlip_muon.optim.blocks import Matrix, matrices
+from mlip_muon.optim.plan import Entry
+
+Size = tuple[int, int]  # rows ≤ cols
+
+# The factor on an orthogonal update, from the inputs and outputs of the map, however it is stored.
+SCALES: dict[str, Callable[[int, int], float]] = {
+    "adam": lambda i, o: 0.2 * max(i, o) ** 0.5,  # entries of about 0.2, like AdamW's
+    "original": lambda i, o: max(1, o / i) ** 0.5,
+    "spectral": lambda i, o: (o / i) ** 0.5,
+    "nequip": lambda i, o: max(1, i / o) ** 0.5,  # the original rule, applied to (input, output)
+    "none": lambda i, o: 1.0,
+}
+
+
+class CostModel(NamedTuple):
+    overhead: float  # multiply-adds that take as long as launching one bucket's kernels
+    most: int  # buckets
+
+
+CPU_COSTS = CostModel(overhead=1e6, most=12)
+GPU_COSTS = CostModel(overhead=1e9, most=4)
+MOST_PADDING = 4  # padded entries for each real one, unless the limit on buckets forces more
+
+
+class Member(NamedTuple):
+    """`matrix.shape[0]` matrices of one parameter, which lie together in a bucket."""
+
+    parameter: int
+    order: int  # among the parameter's matrices
+    matrix: Matrix
+    rows: slice  # along the bucket's first axis
+
+    @property
+    def size(self) -> Size:
+        return _size(self.matrix)
+
+
+class Bucket(NamedTuple):
+    shape: tuple[int, int, int]
+    members: list[Member]
+
+
+def _size(matrix: Matrix) -> Size:
+    return min(matrix.shape[1:]), max(matrix.shape[1:])
+
+
+def _bound(sizes: Sequence[Size]) -> Size:
+    return max(rows for rows, _ in sizes), max(cols for _, cols in sizes)
+
+
+def _work(sizes: Sequence[Size]) -> float:
+    """Multiply-adds of one padded matrix; moving an entry about is counted as 100."""
+    rows, cols = _bound(sizes)
+    return rows * cols * 100 + rows**2 * min(10 * cols + 5 * rows, 4 * cols + 14 * rows)
+
+
+def cluster(counts: Counter[Size], costs: CostModel, kind: Callable[[Size], object]) -> list[list[Size]]:
+    """Merge sizes of one kind while the padding costs less than the launches it saves.
+
+    The saving is weighed for one matrix of each size, so that more layers give no more kernels.
+    """
+
+    def extra(a: list[Size], b: list[Size], weight: Callable[[Size], int]) -> float:
+        return sum(sum(map(weight, part)) * (_work(a + b) - _work(part)) for part in (a, b))
+
+    def compact(sizes: list[Size]) -> bool:
+        rows, cols = _bound(sizes)
+        return sum(counts[s] * (rows * cols - MOST_PADDING * s[0] * s[1]) for s in sizes) <= 0
+
+    clusters = [[size] for size in sorted(counts)]
+    while True:
+        pairs = [(a, b) for a, b in combinations(clusters, 2) if kind(a[0]) == kind(b[0])]
+        offers = [(extra(a, b, lambda _: 1), a, b) for a, b in pairs if compact(a + b)]
+        if not offers or min(offers)[0] > costs.overhead:
+            if len(clusters) <= costs.most or not pairs:
+                return clusters
+            offers = [(extra(a, b, counts.__getitem__), a, b) for a, b in pairs]
+        _, a, b = min(offers)
+        clusters = [c for c in clusters if c not in (a, b)] + [a + b]
+
+
+class Buckets:
+    """Moves values between a flat vector of parameters and the padded batches.
+
+    The vector has one more entry than the parameters: a zero, from which padding is read.
+    """
+
+    def __init__(
+        self,
+        entries: Sequence[Entry],
+        device: torch.device,
+        kind: Callable[[Size], object] = lambda size: None,
+    ) -> None:
+        found = [(k, n, m) for k, e in enumerate(entries) for n, m in enumerate(matrices(e.blocks))]
+        counts: Counter[Size] = Counter()
+        for *_, matrix in found:
+            counts[_size(matrix)] += matrix.shape[0]
+        self.buckets = []
+        for sizes in cluster(counts, CPU_COSTS if device.type == "cpu" else GPU_COSTS, kind):
+            members, total = [], 0
+            for k, n, matrix in found:
+                if _size(matrix) in sizes:
+                    members.append(Member(k, n, matrix, slice(total, total + matrix.shape[0])))
+                    total += matrix.shape[0]
+            self.buckets.append(Bucket((total, *_bound(sizes)), members))
+        self.shapes = [bucket.shape for bucket in self.buckets]
+        self.sizes = [count * rows * cols for count, rows, cols in self.shapes]
+
+        starts = [0, *accumulate(torch.Size(entry.shape).numel() for entry in entries)]
+        sources = torch.cat([_sources(bucket, starts).flatten() for bucket in self.buckets])
+        targets = sources.new_empty(starts[-1] + 1)
+        targets[sources] = torch.arange(len(sources), device="cpu")
+        index = torch.int32 if len(sources) < 2**31 else torch.int64
+        self.sources, self.targets = sources.to(device, index), targets[:-1].to(device, index)
+
+    def gather(self, flat: Tensor) -> list[Tensor]:
+        """[entries + 1] -> one [count, rows, cols] for each bucket."""
+        parts = flat.index_select(0, self.sources).split(self.sizes)
+        return [part.view(shape) for part, shape in zip(parts, self.shapes, strict=True)]
+
+    def scatter(self, batches: Sequence[Tensor]) -> Tensor:
+        """One [count, rows, cols] for each bucket -> [entries]."""
+        return torch.cat([batch.flatten() for batch in batches]).index_select(0, self.targets)
+
+    def per_matrix(self, value: Callable[[int, int], float], like: Tensor) -> list[Tensor]:
+        """`value(inputs, outputs)` as one [count, 1, 1] for each bucket."""
+        rows = [
+            [value(*m.matrix.shape[1:]) for m in bucket.members for _ in range(m.matrix.shape[0])]
+            for bucket in self.buckets
+        ]
+        return [torch.tensor(r, dtype=like.dtype, device="cpu").view(-1, 1, 1).to(like.device) for r in rows]
+
+
+def _sources(bucket: Bucket, starts: list[int]) -> Tensor:
+    sources = torch.full(bucket.shape, starts[-1], device="cpu")
+    for member in bucket.members:
+        local = member.matrix.positions()
+        local = local.mT if local.shape[1] > local.shape[2] else local
+        index = torch.where(local < 0, starts[-1], local + starts[member.parameter])
+        sources[member.rows, : member.size[0], : member.size[1]] = index
+    return sources

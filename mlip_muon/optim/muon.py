@@ -1,0 +1,104 @@
+"""Muon: momentum, orthogonalized block by block."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from mlip_muon.optim.buckets import SCALES
+from mlip_muon.optim.matrix_rule import MatrixRule, has_gradient
+from mlip_muon.optim.newton_schulz import iterate, schedule, working_dtype
+from mlip_muon.optim.optimizer import BlockOptimizer, Params
+from mlip_muon.optim.plan import Entry
+from mlip_muon.optim.rule import Options
+
+
+class MuonRule(MatrixRule):
+    def __init__(self, params: list[Tensor], entries: Sequence[Entry], options: Options) -> None:
+        super().__init__(params, entries, options)
+        self.average, self.nesterov = options["average"], options["nesterov"]
+        self.dampening = options["dampening"]
+        self.quintics = schedule(options["coefficients"], options["ns_steps"])
+        self.working = working_dtype(options["precision"], self.dtype, self.device)
+        self.scales = self.buckets.per_matrix(SCALES[options["scale"]], self.buffer)
+        self.x = dict(options.get("x") or {})
+        if self.x.get("normuon"):
+            self.rows = [self.buffer.new_zeros(s[0], 1, s[2]) for s in self.buckets.shapes]
+
+    def advance(self, ok: Tensor) -> None:
+        grad = self.usable_gradient(ok)
+        share = 1 - self.momentum if self.average else torch.full_like(self.lr, 1 - self.dampening)
+        self.velocity.mul_(torch.where(ok, self.momentum, 1)).addcmul_(grad, share)
+        direction = self.velocity
+        if self.nesterov:
+            direction = torch.addcmul(grad * share if self.average else grad, direction, self.momentum)
+        batches = zip(self.buckets.gather(direction), self.buckets.gather(grad), self.scales, strict=True)
+        changes = [
+            iterate(x, self.quintics, self.working).to(self.dtype) * (has_gradient(g) * scale * -self.lr)
+            for x, g, scale in batches
+        ]
+        if self.x.get("normuon"):
+            for k, (c, v) in enumerate(zip(changes, self.rows)):
+                n = c.norm(dim=(1, 2), keepdim=True)
+                v.lerp_((c / (n + 1e-30)).square().mean(1, keepdim=True), 0.05)
+                c = c / (v.sqrt() + 1e-10)
+                changes[k] = c * n / (c.norm(dim=(1, 2), keepdim=True) + 1e-30)
+        self.buffer[:-1] = self.buckets.scatter(changes)
+
+
+class Muon(BlockOptimizer):
+    """Muon on every matrix block of a model, and AdamW on the rest.
+
+    Args:
+        params: The model. Or groups, from `param_groups`, NequIP or Allegro. Or bare parameters,
+            of which the 2-D ones are taken as matrices.
+        lr: The learning rate. The default suits weights of size 1, as e3nn's are.
+        weight_decay: Decoupled weight decay. Biases, norms and gains get none.
+        momentum: The share of the past in the momentum.
+        nesterov: Whether the update looks one step ahead.
+        average: Momentum as a moving average, or else as a classical sum.
+        dampening: The share of the gradient that a classical sum leaves out.
+        ns_steps: Newton–Schulz steps.
+        coefficients: "polar_express", "jordan", one (a, b, c), or one for each step.
+        precision: Of the matrix products: "auto", "bfloat16", "float32" or "float64".
+        scale: The factor for a block's shape: "adam", "original", "spectral", "nequip", "none".
+        adam: Options for the rest: `lr` or `lr_ratio`, `weight_decay`, `betas`, `eps`, `amsgrad`.
+            With `"rule": "sgd"` they take momentum SGD: `momentum`, `dampening`, `nesterov`.
+        compile: Whether to compile the step, into one graph.
+    """
+
+    matrix_rule: ClassVar = ("muon", MuonRule)
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.1,
+        *,
+        weight_decay: float = 0.0,
+        momentum: float = 0.9,
+        nesterov: bool = True,
+        average: bool = True,
+        dampening: float = 0.0,
+        ns_steps: int = 5,
+        coefficients: Any = "polar_express",
+        precision: str | torch.dtype = "auto",
+        scale: str = "adam",
+        adam: Mapping[str, Any] | None = None,
+        compile: bool = False,
+        x: Any = None,
+    ) -> None:
+        options = {
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "momentum": momentum,
+            "nesterov": nesterov,
+            "average": average,
+            "dampening": dampening,
+            "ns_steps": ns_steps,
+            "coefficients": coefficients,
+            "precision": precision,
+            "scale": scale,
+            "x": x,
+        }
+        super().__init__(params, options, adam or {}, compile)

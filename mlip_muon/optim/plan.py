@@ -1,0 +1,71 @@
+"""The plan: what the optimizer does with each parameter, and why."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import prod
+from typing import Any, NamedTuple
+
+from mlip_muon.optim.blocks import Block, matrices
+
+
+class Entry(NamedTuple):
+    """One parameter. It has `blocks` only under a matrix rule."""
+
+    name: str
+    shape: tuple[int, ...]
+    rule: str
+    decay: bool
+    reason: str
+    blocks: tuple[Block, ...] = ()
+
+    def plain(self) -> tuple[Any, ...]:
+        """Built-in types alone, which load with `weights_only=True`."""
+        return (*self[:-1], tuple(tuple(block) for block in self.blocks))
+
+    @classmethod
+    def from_plain(cls, fields: Any) -> "Entry":
+        name, shape, rule, decay, reason, blocks = fields
+        made = (Block(offset, *map(tuple, rest)) for offset, *rest in blocks)  # type: ignore[arg-type]
+        return cls(name, tuple(shape), rule, decay, reason, tuple(made))
+
+    def describe_blocks(self) -> str:
+        """Such as `32x96, 3*(32x32)`, in inputs x outputs."""
+        counts: Counter[str] = Counter()
+        for (count, inputs, outputs), _ in matrices(self.blocks):
+            counts[f"{inputs}x{outputs}"] += count
+        return ", ".join(size if n == 1 else f"{n}*({size})" for size, n in counts.items()) or "-"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The entries of a model's trainable parameters. `print` it for a table."""
+
+    entries: tuple[Entry, ...]
+
+    def __iter__(self) -> Iterator[Entry]:
+        return iter(self.entries)
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __getitem__(self, name: str) -> Entry:
+        return {entry.name: entry for entry in self}[name]
+
+    def shares(self) -> dict[str, float]:
+        """The fraction of the weights under each rule."""
+        sizes: Counter[str] = Counter()
+        for entry in self:
+            sizes[entry.rule] += prod(entry.shape)
+        return {rule: size / max(sizes.total(), 1) for rule, size in sizes.items()}
+
+    def __str__(self) -> str:
+        rows = [("parameter", "shape", "rule", "decay", "blocks", "reason")]
+        rows += [
+            (e.name, str(list(e.shape)), e.rule, "yes" if e.decay else "no", e.describe_blocks(), e.reason)
+            for e in self
+        ]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        shares = ", ".join(f"{rule} {share:.1%}" for rule, share in self.shares().items())
+        return "\n".join([*lines, f"Share of the weights: {shares}"])

@@ -1,0 +1,108 @@
+"""A NequIP-style potential."""
+
+from collections.abc import Callable, Sequence
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from mlip_muon.compiler import require_compiler
+from mlip_muon.data.graph import Graph
+from mlip_muon.nn.angular import SphericalHarmonics
+from mlip_muon.nn.convolution import Convolution
+from mlip_muon.nn.interaction import Edges, Interaction
+from mlip_muon.nn.linear import IrrepsLinear
+from mlip_muon.nn.radial import radial_basis
+from mlip_muon.potential.config import ModelConfig
+from mlip_muon.potential.derivatives import Prediction, differentiate
+
+
+class Potential(nn.Module):
+    """Energy, forces and stress of molecules and periodic cells, invariant under O(3).
+
+    Args:
+        config: The architecture.
+        elements: Atomic numbers.
+        shifts: The energy of each element's isolated atom, in eV.
+        scale: The size of a typical force, in eV/Å.
+        neighbours: The mean number of neighbours within the cutoff.
+    """
+
+    shifts: Tensor
+    scale: Tensor
+    neighbours: Tensor
+    numbers: Tensor
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        elements: Sequence[int],
+        shifts: Sequence[float] | None = None,
+        scale: float = 1.0,
+        neighbours: float = 20.0,
+    ) -> None:
+        super().__init__()
+        self.config, self.elements = config, tuple(map(int, elements))
+        shifts = [0.0] * len(elements) if shifts is None else shifts
+        for name, value in {"shifts": shifts, "scale": scale, "neighbours": neighbours}.items():
+            self.register_buffer(name, torch.tensor(value, dtype=torch.float64))
+        self.register_buffer("numbers", torch.tensor(self.elements), persistent=False)
+
+        radial = [config.radial_basis] + [config.radial_width] * config.radial_depth
+        degrees = [0] + [config.l_max] * (config.layers - 1) + [0]
+        self.embedding = nn.Embedding(len(elements), config.width)
+        # With no bias and no first self-connection, a lone atom's energy is exactly its shift.
+        layers = [
+            Interaction(
+                config.width,
+                (degrees[k], config.l_max, degrees[k + 1]),
+                radial,
+                elements=len(elements) if k else 0,
+            )
+            for k in range(config.layers)
+        ]
+        self.layers = nn.ModuleList(layers)
+        self.harmonics = SphericalHarmonics(config.l_max)
+        self.readout = IrrepsLinear(f"{config.width}x0e", "0e")
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.embedding.weight.dtype
+
+    def forward(self, graph: Graph) -> Prediction:
+        """In training mode the result can be differentiated by the weights.
+
+        An element that the model does not know gives NaN: a check would stall the GPU.
+        """
+        return differentiate(self.atom_energies, graph, self.dtype, self.training)
+
+    def atom_energies(self, graph: Graph) -> Tensor:
+        """[atoms] in eV. Float64, since float32 has steps of 1 meV at 10⁴ eV."""
+        is_element = graph.numbers.unsqueeze(-1) == self.numbers
+        one_hot = is_element.to(self.dtype)
+        lengths = graph.vectors.square().sum(-1).sqrt()
+        edges = Edges(
+            graph.pairs,
+            radial_basis(lengths, self.config.cutoff, self.config.radial_basis),
+            self.harmonics(graph.vectors / lengths.unsqueeze(-1)),
+        )
+        gain = self.neighbours.rsqrt().to(self.dtype)
+        features = [(one_hot @ self.embedding.weight).unsqueeze(1)]
+        for layer in self.layers:
+            features = layer(features, one_hot, edges, gain)
+        learned = self.readout.mix(features)[0].flatten().double()
+        shifts = (is_element * self.shifts).sum(-1)
+        return torch.where(is_element.any(-1), learned * self.scale + shifts, torch.nan)
+
+    def fuse(self) -> Self:
+        """Use generated kernels for the convolutions on the CPU. They need a C++ compiler."""
+        require_compiler(torch.device("cpu"))
+        for module in self.modules():
+            if isinstance(module, Convolution):
+                module.fuse(self.dtype)
+        return self
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Keep shifts and coefficients in float64 through `.float()` and `.to(dtype)`."""
+        exact = {id(b) for b in self.buffers() if b.dtype == torch.float64}
+        return super()._apply(lambda t: t.to(fn(t).device) if id(t) in exact else fn(t), recurse)

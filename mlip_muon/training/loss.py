@@ -1,0 +1,44 @@
+"""The training loss."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlip_muon.data.graph import Graph, Labels
+from mlip_muon.potential.derivatives import Prediction
+
+# Errors in eV/atom, eV/Å and eV/Å³ below which the loss turns from linear to quadratic.
+SOFTNESS = (0.001, 0.01, 0.001)
+
+
+def term_weights(records: np.ndarray, weights: tuple[float, float, float]) -> Tensor:
+    """[3]: each term's weight, over the number of its labels in these frames."""
+    counts = (
+        np.isfinite(records["energy"]).sum(),
+        records["atoms"][np.isfinite(records["forces_squared"])].sum(),
+        np.isfinite(records["stress"][:, 0]).sum(),
+    )
+    return torch.tensor([w / max(n, 1) for w, n in zip(weights, counts, strict=True)], dtype=torch.float64)
+
+
+def loss(prediction: Prediction, graph: Graph, labels: Labels, weights: Tensor) -> Tensor:
+    """The weighted lengths of the errors in energy per atom, in each force and in each stress.
+
+    It is a sum over frames, so the parts of a batch add up to the whole.
+    """
+    atoms = torch.zeros_like(labels.energy).index_add(0, graph.frames, torch.ones_like(prediction.energies))
+    errors = (
+        (_error(prediction.energy, labels.energy) / atoms).unsqueeze(1),
+        _error(prediction.forces, labels.forces),
+        _error(prediction.stress, labels.stress),
+    )
+    terms = [
+        ((error.square().sum(1) + soft**2).sqrt() - soft).sum().double()
+        for error, soft in zip(errors, weights[3:] if len(weights) > 3 else SOFTNESS, strict=True)
+    ]
+    return (torch.stack(terms) * weights[:3]).sum()
+
+
+def _error(value: Tensor, label: Tensor) -> Tensor:
+    """Zero where the label is missing."""
+    return torch.where(label.isnan(), 0, value - label)
