@@ -1,0 +1,3 @@
+from mlip_muon.cli import main
+
+raise SystemExit(main())

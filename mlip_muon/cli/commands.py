@@ -1,0 +1,125 @@
+"""The subcommands. Each imports what it needs, so that the others start quickly."""
+
+import ctypes
+import json
+import logging
+import platform
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from mlip_muon.cli.options import Parser, add_options, build, read_file
+from mlip_muon.errors import InputError, nearest
+
+
+def _train(parser: Parser, words: Sequence[str]) -> None:
+    """Train a potential on labelled structures."""
+    from mlip_muon.training import TrainConfig, train
+
+    parser.add_argument("data", nargs="+", help="Files that ASE can read.")
+    parser.add_argument("--out", required=True, help="The directory of the run.")
+    parser.add_argument("--config", help="A YAML file of the options below. Flags override it.")
+    parser.add_argument("--resume", action="store_true", help="Continue the run in --out.")
+    parser.add_argument("--overwrite", action="store_true", help="Replace the run in --out.")
+    add_options(parser, TrainConfig)
+    flags = parser.read(words)
+    stored = Path(flags.out, "config.yaml")
+    from_file = read_file(stored, TrainConfig) if flags.resume and stored.is_file() else {}
+    from_file |= read_file(Path(flags.config), TrainConfig) if flags.config else {}
+    config = build(TrainConfig, flags, from_file)
+    train(flags.data, flags.out, config, resume=flags.resume, overwrite=flags.overwrite)
+
+
+def _evaluate(parser: Parser, words: Sequence[str]) -> None:
+    """Print a model's errors on labelled structures."""
+    from mlip_muon.data import ReadConfig
+    from mlip_muon.potential import load_potential
+    from mlip_muon.potential.device import choose_device
+    from mlip_muon.training.metrics import error_table, evaluate
+
+    parser.add_argument("model", help="A model.safetensors.")
+    parser.add_argument("data", nargs="+", help="Files that ASE can read.")
+    parser.add_argument("--json", action="store_true", help="Print one JSON object, in eV and Å.")
+    parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:N or auto.")
+    add_options(parser, ReadConfig)
+    flags = parser.read(words)
+    model = load_potential(flags.model).to(choose_device(flags.device))
+    metrics = evaluate(model, flags.data, build(ReadConfig, flags))
+    print(json.dumps(metrics) if flags.json else f"{metrics['frames']} frames\n{error_table({'': metrics})}")
+
+
+def _inspect(parser: Parser, words: Sequence[str]) -> None:
+    """Show what is read from files, before a long run."""
+    from mlip_muon.data import ReadConfig
+    from mlip_muon.data.summary import summarise
+
+    parser.add_argument("data", nargs="+", help="Files that ASE can read.")
+    parser.add_argument("--json", action="store_true", help="Print one JSON object, in eV and Å.")
+    add_options(parser, ReadConfig)
+    flags = parser.read(words)
+    found = summarise(flags.data, build(ReadConfig, flags))
+    if flags.json:
+        print(json.dumps(found))
+        return
+    print(f"{found['frames']} frames, {found['atoms']} atoms of {', '.join(found['elements'])}")
+    for kind, unit in ("energy", "eV"), ("forces", "eV/Å"), ("stress", "eV/Å³"):
+        line = "{frames} frames, from {key}; mean {mean:.6g}, rms {rms:.6g} " + unit
+        print(f"{kind}: {line.format(**found[kind]) if found[kind]['frames'] else 'none'}")
+
+
+def _export(parser: Parser, words: Sequence[str]) -> None:
+    """Write a model as TorchScript (.pt) or an AOTInductor package (.pt2)."""
+    from mlip_muon.potential import load_potential
+    from mlip_muon.potential.device import choose_device
+    from mlip_muon.potential.export import export
+
+    parser.add_argument("model", help="A model.safetensors.")
+    parser.add_argument("out", help="The file to write. Its suffix chooses the kind.")
+    parser.add_argument("--device", default="cpu", help="Where it will run: cpu, cuda or cuda:N.")
+    flags = parser.read(words)
+    export(load_potential(flags.model).to(choose_device(flags.device)), Path(flags.out))
+    print(f"Wrote {flags.out}, which agrees with {flags.model}.")
+
+
+COMMANDS = {"train": _train, "evaluate": _evaluate, "inspect": _inspect, "export": _export}
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning each step's buffers to the system, only to fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        for option in trim_threshold, mmap_threshold:
+            ctypes.CDLL(None).mallopt(option, 2**30)
+
+
+class _Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(record.getMessage(), file=sys.stderr if record.levelno > logging.INFO else sys.stdout)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    name, *words = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name in ("-h", "--help"):
+        print("usage: mlip-muon COMMAND [--help] ...\n")
+        print("\n".join(f"  {key:<10}{command.__doc__}" for key, command in COMMANDS.items()))
+        return 0
+    logger, console = logging.getLogger("mlip_muon"), _Console()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(console)
+    keep_freed_memory()
+    try:
+        if name not in COMMANDS:
+            raise InputError(f"{name} is not a command. {nearest(name, COMMANDS)}")
+        command = COMMANDS[name]
+        command(Parser(prog=f"mlip-muon {name}", description=command.__doc__), words)
+    except InputError as error:
+        print(f"mlip-muon: {error}", file=sys.stderr)
+        return 2
+    except OSError as error:
+        print(f"mlip-muon: {error}. Check the path, its permissions and the free space.", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    finally:
+        logger.removeHandler(console)
+    return 0

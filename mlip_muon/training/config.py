@@ -1,0 +1,84 @@
+"""The options of a training run."""
+
+from dataclasses import dataclass, field
+
+from mlip_muon.data.config import ReadConfig
+from mlip_muon.errors import InputError, check_choice, check_range
+from mlip_muon.potential.config import ModelConfig
+
+OPTIMIZERS = ("soap", "muon", "adamw")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(ReadConfig):
+    """The options of a training run.
+
+    Attributes:
+        epochs: Passes over the training frames. The schedule is fitted to them.
+        batch_size: Frames in a step, over all processes.
+        batch_edges: The most edges in a step, which bounds its memory.
+        seed: Of the initial weights, the validation split and the order of the frames.
+        optimizer: soap, muon or adamw.
+        lr: The peak learning rate. By default, the optimizer's own.
+        weight_decay: Decoupled weight decay.
+        warmup: The share of the run over which the rate rises. It then falls linearly to zero.
+        averaging: The decay, per step, of the moving average of the weights.
+        energy_weight: Of the error in energy per atom, in 1/eV.
+        forces_weight: Of the error in a force, in Å/eV.
+        stress_weight: Of the error in stress, in Å³/eV.
+        validation_fraction: The share of the frames that is held out to choose the best model.
+        init: A saved model to fine-tune. Its architecture takes the place of `model`.
+        freeze: Regular expressions for the names of parameters that are not trained.
+        compile: Compile the training step. It needs a C++ compiler and takes minutes once.
+        device: cpu, cuda, cuda:N, or auto for a GPU if there is one.
+        dtype: float32 or float64.
+        model: The architecture.
+    """
+
+    epochs: int = 20
+    batch_size: int = 4
+    batch_edges: int | None = None
+    seed: int = 0
+    optimizer: str = "soap"
+    lr: float | None = None
+    weight_decay: float = 0.0
+    warmup: float = 0.05
+    averaging: float = 0.99
+    energy_weight: float = 5.0
+    forces_weight: float = 1.0
+    stress_weight: float = 2.0
+    validation_fraction: float = 0.1
+    init: str | None = None
+    freeze: list[str] = field(default_factory=list)
+    compile: bool = False
+    device: str = "auto"
+    dtype: str = "float32"
+    model: ModelConfig = field(default_factory=ModelConfig)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, choices in ("optimizer", OPTIMIZERS), ("dtype", ("float32", "float64")):
+            object.__setattr__(self, name, check_choice(name, getattr(self, name), choices))
+        limits = {
+            "epochs": (1, 1e7),
+            "batch_size": (1, 1e6),
+            "batch_edges": (1, 1e10),
+            "seed": (0, 2**32),
+            "lr": (1e-12, 1e12),
+            "weight_decay": (0, 1e3),
+            "warmup": (0, 0.9),
+            "averaging": (0, 0.999999),
+            "energy_weight": (0, 1e9),
+            "forces_weight": (0, 1e9),
+            "stress_weight": (0, 1e9),
+            "validation_fraction": (1e-6, 0.9),
+        }
+        for name, (low, high) in limits.items():
+            if getattr(self, name) is not None:
+                check_range(name, getattr(self, name), low, high)
+        if not any(self.loss_weights):
+            raise InputError("all three weights of the loss are 0. Make one of them positive.")
+
+    @property
+    def loss_weights(self) -> tuple[float, float, float]:
+        return self.energy_weight, self.forces_weight, self.stress_weight

@@ -1,0 +1,147 @@
+"""The state of a run, and its steps."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlip_muon.data import Dataset
+from mlip_muon.optim import SOAP, Muon
+from mlip_muon.optim.optimizer import BlockOptimizer
+from mlip_muon.potential import Potential
+from mlip_muon.training.config import TrainConfig
+from mlip_muon.training.distributed import Team
+from mlip_muon.training.loss import loss, term_weights
+from mlip_muon.training.metrics import Metrics, as_metrics, error_sums, predictions
+from mlip_muon.training.objective import Objective
+from mlip_muon.training.schedule import averaging_decay, rate_factor
+
+ADAMW_LR = 0.05
+
+
+def make_optimizer(model: Potential, config: TrainConfig) -> torch.optim.Optimizer:
+    options: dict[str, Any] = {"weight_decay": config.weight_decay}
+    if config.optimizer == "adamw":
+        trainable = [p for p in model.parameters() if p.requires_grad]
+        return torch.optim.AdamW(trainable, config.lr or ADAMW_LR, (0.9, 0.99), fused=True, **options)
+    options |= {"lr": config.lr} if config.lr else {}
+    return {"muon": Muon, "soap": SOAP}[config.optimizer](model, compile=config.compile, **options)
+
+
+@dataclass
+class Position:
+    epoch: int = 0  # finished epochs
+    batch: int = 0  # finished batches of this epoch
+    step: int = 0
+
+
+class Trainer:
+    """Weights, their average, the optimizer, and the position in the data."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        optimizer: torch.optim.Optimizer,
+        dataset: Dataset,
+        indices: np.ndarray,
+        config: TrainConfig,
+        team: Team,
+    ) -> None:
+        self.model, self.optimizer = objective.model.train(), optimizer
+        self.dataset, self.indices, self.config, self.team = dataset, indices, config, team
+        self.averaged = copy.deepcopy(self.model).eval().requires_grad_(False)
+        self.objective = team.wrap(objective)
+        self.peaks = [group["lr"] for group in optimizer.param_groups]
+        self.position = Position()
+        # This epoch's sum of the loss, and its steps that were skipped. They stay on the device.
+        self.tally = torch.zeros(2, dtype=torch.float64, device=team.device)
+        self._weights, self._average = list(self.model.parameters()), list(self.averaged.parameters())
+
+    def epoch(self) -> Iterator[float]:
+        """Take the rest of this epoch's steps, and yield the run's progress after each."""
+        at, config = self.position, self.config
+        order = np.random.default_rng([config.seed, at.epoch]).permutation(self.indices)
+        batches = self.dataset.partition(order, config.batch_size, config.batch_edges)
+        while at.batch < len(batches):
+            factor = rate_factor((at.epoch + (at.batch + 0.5) / len(batches)) / config.epochs, config.warmup)
+            for group, peak in zip(self.optimizer.param_groups, self.peaks, strict=True):
+                group["lr"] = peak * factor
+            self.step(batches[at.batch])
+            at.batch, at.step = at.batch + 1, at.step + 1
+            yield (at.epoch + at.batch / len(batches)) / config.epochs
+
+    def step(self, batch: np.ndarray) -> None:
+        team = self.team
+        share = batch[team.rank :: team.size]
+        # The processes' gradients are averaged. One with no frame must still take part.
+        weights = term_weights(self.dataset.records[batch], self.config.loss_weights)
+        weights *= team.size if len(share) else 0
+        graph, labels = self.dataset.batch(share if len(share) else batch[:1])
+        self.optimizer.zero_grad()
+        value = self.objective(graph.to(team.device), labels.to(team.device), weights.to(team.device))
+        value.backward()
+        skipped = self._optimize()
+        with torch.no_grad():
+            self.tally += torch.stack([torch.where(skipped, 0, value / team.size), skipped])
+            decay = averaging_decay(self.position.step, self.config.averaging)
+            torch._foreach_lerp_(self._average, self._weights, 1 - decay)
+
+    def _optimize(self) -> Tensor:
+        """Step, and say whether the step was skipped for a gradient that is not finite."""
+        optimizer: Any = self.optimizer
+        if isinstance(optimizer, BlockOptimizer):
+            before = optimizer.skipped_steps
+            optimizer.step()
+            return optimizer.skipped_steps > before
+        norm = torch.nn.utils.get_total_norm([p.grad for p in self._weights if p.grad is not None])
+        skipped = ~norm.isfinite()
+        optimizer.found_inf = skipped.float()  # what GradScaler sets on a fused optimizer
+        optimizer.step()
+        return skipped
+
+    def close_epoch(self) -> dict[str, Any]:
+        """Move on to the next epoch, and report on this one."""
+        at = self.position
+        total, skipped = self.team.total(self.tally).tolist()
+        skipped = round(skipped / self.team.size)
+        report = {
+            "epoch": at.epoch + 1,
+            "step": at.step,
+            "lr": self.optimizer.param_groups[0]["lr"],
+            "train_loss": total / (at.batch - skipped) if at.batch > skipped else float("nan"),
+            "skipped_steps": skipped,
+        }
+        at.epoch, at.batch = at.epoch + 1, 0
+        self.tally.zero_()
+        return report
+
+    def validate(self, indices: np.ndarray) -> Metrics:
+        """The averaged model's loss and errors on these frames."""
+        team = self.team
+        weights = term_weights(self.dataset.records[indices], self.config.loss_weights).to(team.device)
+        total, sums = torch.zeros((), dtype=torch.float64), error_sums([])
+        for result in predictions(self.averaged, self.dataset, indices[team.rank :: team.size]):
+            total += loss(*result, weights).cpu()
+            sums += error_sums([result])
+        return {"loss": team.total(total).item(), **as_metrics(len(indices), team.total(sums))}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Every process must call this."""
+        return {
+            "model": self.model.state_dict(),
+            "averaged": self.averaged.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "position": asdict(self.position),
+            "tally": self.team.total(self.tally.clone()) / torch.tensor([1, self.team.size]),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.model.load_state_dict(state["model"])
+        self.averaged.load_state_dict(state["averaged"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.position = Position(**state["position"])
+        self.tally.copy_(state["tally"] * torch.tensor([self.team.leads, 1]))

@@ -1,0 +1,192 @@
+"""A training run, from files to a saved model."""
+
+import copy
+import logging
+import math
+import signal
+import time
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from mlip_muon.compiler import require_compiler
+from mlip_muon.data import Dataset
+from mlip_muon.data.read import Sources
+from mlip_muon.errors import InputError
+from mlip_muon.potential import ModelConfig, Potential, load_potential, save_potential
+from mlip_muon.training import setup
+from mlip_muon.training.checkpoint import check_same_data, check_same_options, identity, save_checkpoint
+from mlip_muon.training.config import TrainConfig
+from mlip_muon.training.directory import RunDirectory
+from mlip_muon.training.distributed import Team, joined
+from mlip_muon.training.loop import Trainer, make_optimizer
+from mlip_muon.training.metrics import error_table, predictions
+from mlip_muon.training.objective import Objective
+from mlip_muon.training.plots import plot_curve, plot_parity
+from mlip_muon.training.signals import Stopped, deferred_signals
+
+SAVE_SECONDS = 600  # between checkpoints inside a long epoch
+DIVERGED = 100  # times the untrained model's validation loss
+
+logger = logging.getLogger("mlip_muon")
+
+
+def train(
+    data: Sources,
+    out: str | PathLike[str],
+    config: TrainConfig | None = None,
+    *,
+    resume: bool = False,
+    overwrite: bool = False,
+) -> Potential:
+    """Train on files or `Atoms`, write the run into `out`, and return the best model.
+
+    `resume` continues from the checkpoint in `out`, or starts the run if it has not yet saved one.
+    """
+    config, directory = config or TrainConfig(), RunDirectory(Path(out))
+    with joined(config.device) as team:
+        checkpoint = team.from_leader(lambda: directory.inspect(resume, overwrite))
+        run = _prepare(data, config, directory, checkpoint, team)
+        if checkpoint:
+            run.restore(checkpoint)
+        elif team.leads:
+            directory.start(run.trainer.config)
+        with deferred_signals() as received:
+            run.fit(received)
+        return run.finish()
+
+
+def _prepare(
+    data: Sources, config: TrainConfig, directory: RunDirectory, checkpoint: Any, team: Team
+) -> "Run":
+    """Check and build everything, and write nothing."""
+    if config.compile:
+        require_compiler(team.device)
+    model = None
+    if config.init:
+        if checkpoint:  # the file may be gone by now
+            model = Potential(ModelConfig(**checkpoint["config"]["model"]), checkpoint["elements"])
+        else:
+            model = load_potential(config.init)
+        config = setup.with_architecture(config, model.config)
+    if checkpoint:
+        check_same_options(checkpoint, config)
+    dtype = getattr(torch, config.dtype)
+    dataset = Dataset(data, config.model.cutoff, config, model.elements if model else None, dtype)
+    if checkpoint:
+        check_same_data(checkpoint, identity(config, dataset)["data"])
+    kept, held = setup.split(dataset, config)
+    if team.leads:
+        keys = "; ".join(f"{kind} from {', '.join(k)}" for kind, k in dataset.keys.items() if k)
+        logger.info("%d training and %d validation frames; %s.", len(kept), len(held), keys)
+
+    model = (model or setup.new_model(dataset, kept, config)).to(team.device, dtype)
+    if config.compile and team.device.type == "cpu":
+        model.fuse()
+    if config.init and not checkpoint:  # new data often have another zero of energy
+        setup.refit_shifts(model, dataset, kept, team)
+    setup.freeze(model, config.freeze)
+    try:
+        optimizer = make_optimizer(model, config)
+    except ValueError as error:
+        raise InputError(f"{error} Or freeze fewer parts, or use --optimizer adamw.") from None
+    trainer = Trainer(Objective(model, config.compile), optimizer, dataset, kept, config, team)
+    return Run(trainer, held, directory)
+
+
+class Run:
+    """The epochs of a trainer, with validation, the best model and the files."""
+
+    def __init__(self, trainer: Trainer, held: np.ndarray, directory: RunDirectory) -> None:
+        self.trainer, self.held, self.directory, self.team = trainer, held, directory, trainer.team
+        self.best = copy.deepcopy(trainer.averaged)
+        self.history: list[dict[str, Any]] = []
+        self.first_loss, self.best_loss = math.nan, math.inf
+        self._started = self._saved = time.monotonic()
+
+    def fit(self, received: list[int]) -> None:
+        trainer, team, epochs = self.trainer, self.team, self.trainer.config.epochs
+        if trainer.position.step == 0:
+            self.first_loss = trainer.validate(self.held)["loss"]
+        layout = "{l_bar}{bar}| epoch {n:.1f}/{total} [{elapsed}<{remaining}{postfix}]"
+        done = trainer.position.epoch
+        with tqdm(total=epochs, initial=done, bar_format=layout, mininterval=1, disable=not team.leads) as bar:
+            while trainer.position.epoch < epochs:
+                for progress in trainer.epoch():
+                    bar.update(min(progress * epochs, epochs - 1e-9) - bar.n)
+                    if team.anyone(bool(received) or time.monotonic() - self._saved > SAVE_SECONDS):
+                        self._save_and_obey(received)
+                self._close_epoch()
+                bar.set_postfix_str(f"validation loss {self.history[-1]['val_loss']:.4g}", refresh=False)
+
+    def _save_and_obey(self, received: list[int]) -> None:
+        self.save()
+        if self.team.anyone(bool(received)):
+            logger.warning("Stopped and saved. Continue with --resume.")
+            raise Stopped(128 + (received[0] if received else signal.SIGTERM))
+
+    def _close_epoch(self) -> None:
+        row = self.trainer.close_epoch()
+        metrics = self.trainer.validate(self.held)
+        row |= {f"val_{key}": value for key, value in metrics.items() if key != "frames"}
+        # A fine-tuned model may start so well that any change looks large.
+        limit = DIVERGED * max(self.first_loss, 0.01 * sum(self.trainer.config.loss_weights))
+        if not (metrics["loss"] <= limit and math.isfinite(row["train_loss"])):
+            kept = f"The best model so far is {self.directory.model}. " if self.history else ""
+            raise InputError(
+                f"training diverged in epoch {row['epoch']}: the validation loss went from "
+                f"{self.first_loss:.3g} to {metrics['loss']:.3g}, and {row['skipped_steps']} steps had "
+                f"gradients that were not finite. {kept}Start again with --lr "
+                f"{self.trainer.peaks[0] / 3:.2g} or less, and check the labels with `mlip-muon inspect`."
+            )
+        if row["skipped_steps"] and self.team.leads:
+            logger.warning("Skipped %d steps whose gradients were not finite.", row["skipped_steps"])
+        self.history.append(row | {"seconds": time.monotonic() - self._started})
+        if metrics["loss"] < self.best_loss:
+            self.best_loss = metrics["loss"]
+            self.best.load_state_dict(self.trainer.averaged.state_dict())
+        self.save()
+
+    def save(self) -> None:
+        trainer = self.trainer
+        content = identity(trainer.config, trainer.dataset) | {
+            "elements": trainer.model.elements,
+            "trainer": trainer.state_dict(),
+            "best": self.best.state_dict(),
+            "losses": (self.first_loss, self.best_loss),
+            "history": self.history,
+            "seconds": time.monotonic() - self._started,
+        }
+        if self.team.leads:
+            save_checkpoint(self.directory.checkpoint, content)
+            self._publish()
+        self._saved = time.monotonic()
+
+    def restore(self, checkpoint: dict[str, Any]) -> None:
+        self.trainer.load_state_dict(checkpoint["trainer"])
+        self.best.load_state_dict(checkpoint["best"])
+        self.first_loss, self.best_loss = checkpoint["losses"]
+        self.history = checkpoint["history"]
+        self._started -= checkpoint["seconds"]
+
+    def _publish(self) -> None:
+        if self.history:
+            save_potential(self.best, self.directory.model)
+            self.directory.write_history(self.history)
+
+    def finish(self) -> Potential:
+        trainer, directory = self.trainer, self.directory
+        setup.refit_shifts(self.best, trainer.dataset, trainer.indices, self.team)
+        if self.team.leads:
+            self._publish()
+        trainer.averaged.load_state_dict(self.best.state_dict())
+        errors = {"training": trainer.validate(trainer.indices), "validation": trainer.validate(self.held)}
+        if self.team.leads:
+            plot_curve(self.history, directory.curve)
+            plot_parity(predictions(self.best, trainer.dataset, self.held), directory.parity)
+            logger.info("%s\nThe best model is %s.", error_table(errors), directory.model)
+        return self.best.requires_grad_(True)
