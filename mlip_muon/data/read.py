@@ -128,6 +128,8 @@ def _parse(path: Path) -> Iterator[Atoms]:
         yield from read_extxyz(path)
         return
     if kind == "db":
+        if path.suffix == ".db" and path.stat().st_size % 512:  # SQLite would fill in zeros
+            raise InputError("the database ends inside a page. It is truncated: copy it again.")
         rows = ase.db.connect(name, use_lock_file=False).select()
         yield from (row.toatoms(add_additional_information=True) for row in rows)
         return

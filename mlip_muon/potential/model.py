@@ -86,7 +86,7 @@ class Potential(nn.Module):
             radial_basis(lengths, self.config.cutoff, self.config.radial_basis),
             self.harmonics(graph.vectors / lengths.unsqueeze(-1)),
         )
-        gain = self.neighbours.rsqrt().to(self.dtype)
+        gain = self.neighbours.reciprocal().to(self.dtype)
         features = [(one_hot @ self.embedding.weight).unsqueeze(1)]
         for layer in self.layers:
             features = layer(features, one_hot, edges, gain)

@@ -39,14 +39,14 @@ class TrainConfig(ReadConfig):
     batch_size: int = 4
     batch_edges: int | None = None
     seed: int = 0
-    optimizer: str = "soap"
+    optimizer: str = "muon"
     lr: float | None = None
     weight_decay: float = 0.0
     warmup: float = 0.05
     averaging: float = 0.99
-    energy_weight: float = 5.0
+    energy_weight: float = 2.0
     forces_weight: float = 1.0
-    stress_weight: float = 2.0
+    stress_weight: float = 1.0
     validation_fraction: float = 0.1
     init: str | None = None
     freeze: list[str] = field(default_factory=list)

@@ -8,7 +8,8 @@ from mlip_muon.data.graph import Graph, Labels
 from mlip_muon.potential.derivatives import Prediction
 
 # Errors in eV/atom, eV/Å and eV/Å³ below which the loss turns from linear to quadratic.
-SOFTNESS = (0.001, 0.01, 0.001)
+# Every step shifts the energy a little; a loss that stayed steep for it would drown the forces.
+SOFTNESS = (0.1, 0.01, 0.01)
 
 
 def term_weights(records: np.ndarray, weights: tuple[float, float, float]) -> Tensor:
@@ -34,9 +35,9 @@ def loss(prediction: Prediction, graph: Graph, labels: Labels, weights: Tensor) 
     )
     terms = [
         ((error.square().sum(1) + soft**2).sqrt() - soft).sum().double()
-        for error, soft in zip(errors, weights[3:] if len(weights) > 3 else SOFTNESS, strict=True)
+        for error, soft in zip(errors, SOFTNESS, strict=True)
     ]
-    return (torch.stack(terms) * weights[:3]).sum()
+    return (torch.stack(terms) * weights).sum()
 
 
 def _error(value: Tensor, label: Tensor) -> Tensor:

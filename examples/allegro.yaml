@@ -1,0 +1,59 @@
+# With your data as frames.xyz in the working directory:
+#   nequip-train -cp "$PWD/examples" -cn allegro
+# The optimizer section is all that concerns mlip-muon.
+run: [train]
+elements: [C, H, O]
+cutoff: 4.0
+
+data:
+  _target_: nequip.data.datamodule.ASEDataModule
+  seed: 0
+  split_dataset: {file_path: frames.xyz, train: 0.8, val: 0.2}
+  transforms:
+    - _target_: nequip.data.transforms.ChemicalSpeciesToAtomTypeMapper
+      model_type_names: ${elements}
+    - _target_: nequip.data.transforms.NeighborListTransform
+      r_max: ${cutoff}
+  train_dataloader: {_target_: torch.utils.data.DataLoader, batch_size: 5}
+  val_dataloader: ${data.train_dataloader}
+  stats_manager:
+    _target_: nequip.data.CommonDataStatisticsManager
+    type_names: ${elements}
+
+trainer:
+  _target_: lightning.Trainer
+  max_epochs: 10
+  logger: false
+  gradient_clip_val: 10.0
+  callbacks:
+    - _target_: lightning.pytorch.callbacks.ModelCheckpoint
+      dirpath: ${hydra:runtime.output_dir}
+      save_last: true
+
+training_module:
+  _target_: nequip.train.EMALightningModule
+  loss: {_target_: nequip.train.EnergyForceLoss}
+  val_metrics: {_target_: nequip.train.EnergyForceMetrics}
+  optimizer:
+    _target_: mlip_muon.Muon
+    lr: 0.1
+    param_groups:
+      _target_: mlip_muon.param_groups
+      exclude: [edge_readout]
+  lr_scheduler:
+    scheduler: {_target_: torch.optim.lr_scheduler.CosineAnnealingLR, T_max: 10}
+    interval: epoch
+  model:
+    _target_: allegro.model.AllegroModel
+    seed: 0
+    model_dtype: float32
+    type_names: ${elements}
+    r_max: ${cutoff}
+    num_layers: 2
+    l_max: 1
+    num_scalar_features: 16
+    num_tensor_features: 8
+    radial_chemical_embed: {_target_: allegro.nn.TwoBodyBesselScalarEmbed}
+    avg_num_neighbors: ${training_data_stats:num_neighbors_mean}
+    per_type_energy_scales: ${training_data_stats:forces_rms}
+    per_type_energy_shifts: ${training_data_stats:per_atom_energy_mean}

@@ -1,0 +1,45 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.structures import emt_frames
+
+ROOT = Path(__file__).resolve().parents[1]
+SHARED = ROOT.parent / "shared"
+
+settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+# Tests run side by side, and so do the processes that they start.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
+
+def missing(reason):
+    """Skip on a user's machine. In CI nothing may be missing."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+    yield
+    torch.set_default_dtype(torch.float32)  # NequIP changes it
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        missing("the reference data in ../shared is not here")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def alloy_file(tmp_path_factory):
+    import ase.io
+
+    path = tmp_path_factory.mktemp("data") / "alloy.xyz"
+    ase.io.write(path, emt_frames(12))
+    return path

@@ -1,0 +1,243 @@
+import gzip
+import json
+import re
+
+import ase.db
+import ase.io
+import numpy as np
+import pytest
+from ase import Atoms, units
+from ase.calculators.emt import EMT
+from ase.constraints import FixAtoms
+from ase.stress import voigt_6_to_full_3x3_stress
+
+from mlip_muon.cli import main
+from mlip_muon.data import ReadConfig
+from mlip_muon.data.read import read_frames
+from mlip_muon.data.summary import summarise
+from mlip_muon.errors import InputError
+from tests.structures import emt_frames, labelled
+
+FRAMES = emt_frames(3)
+
+
+def numbers(values):
+    return " ".join(f"{x:.10f}" for x in np.ravel(values))
+
+
+def xyz(energy="energy", forces="forces", stress="stress", extra="", form=voigt_6_to_full_3x3_stress):
+    text = ""
+    for atoms in FRAMES:
+        tensor = form(atoms.get_stress()) * (-atoms.get_volume() if "vir" in stress.lower() else 1)
+        text += f'{len(atoms)}\nLattice="{numbers(atoms.cell)}" {extra} '
+        text += f"Properties=species:S:1:pos:R:3:{forces}:R:3 "
+        text += f'{energy}={numbers(atoms.get_potential_energy())} {stress}="{numbers(tensor)}"\n'
+        for atom, force in zip(atoms, atoms.get_forces(), strict=True):
+            text += f"{atom.symbol} {numbers(atom.position)} {numbers(force)}\n"
+    return text
+
+
+def assert_reads(source, expected=FRAMES, **options):
+    frames = list(read_frames(source, ReadConfig(**options)))
+    assert len(frames) == len(expected)
+    for frame, atoms in zip(frames, expected, strict=True):
+        np.testing.assert_allclose(frame.atoms.positions, atoms.positions, atol=1e-7)
+        np.testing.assert_allclose(frame.atoms.cell, atoms.cell, atol=1e-7)
+        assert frame.labels.keys() == atoms.calc.results.keys()
+        for kind, label in frame.labels.items():
+            np.testing.assert_allclose(label.value, atoms.calc.results[kind], atol=1e-7)
+    return {kind: label.key for kind, label in frames[0].labels.items()}
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(content, name="frames.xyz"):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return tmp_path / name
+
+    return save
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        ("REF_energy", "REF_forces", "REF_stress"),
+        ("dft_energy", "dft_force", "dft_virial"),
+        ("TotEnergy", "force", "virial"),
+        ("Energy", "FORCES", "Stress"),
+        ("free_energy", "forces", "REF_virials"),
+    ],
+)
+@pytest.mark.parametrize("form", [voigt_6_to_full_3x3_stress, np.asarray])
+def test_usual_names_and_forms(saved, keys, form):
+    assert tuple(assert_reads(saved(xyz(*keys, form=form))).values()) == keys
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        "site=5'-end",
+        "a=5' b=3'",
+        'gap=2" note="it\'s energy=3"',
+        "path=C:\\runs\\ face=[111",
+        "free_energy=-1.0",
+        "by=Ångström",
+    ],
+)
+def test_other_entries_hide_no_label(saved, extra):
+    assert_reads(saved(xyz(extra=extra)))
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("a.xyz", lambda t: "\ufeff" + t.replace("\n", "\r\n")),
+        ("a.xyz", lambda t: re.sub(r"(?m)^(\d+)$", r"\n \n\1", t) + "\n\n"),
+        ("a.xyz", lambda t: re.sub(r"(?m)^(\d+)$", "\ufeff\\1", t)),
+        ("a.xyz", lambda t: t.rstrip()),
+        ("a.xyz", lambda t: t.replace(" ", "\t")),
+        ("a.xyz", lambda t: t.replace("Lattice", "lattice").replace("Properties", "properties")),
+        ("a.xyz", lambda t: t.replace('"', "'").replace("energy=", "energy = ")),
+        ("a.xyz", lambda t: t.replace("Lattice", "by=Å Lattice").encode("cp1252")),
+        ("mysql run@300K.txt", str),
+        ("no_suffix", str),
+        ("a.dat.gz", lambda t: gzip.compress(t.encode())),
+    ],
+)
+def test_files_as_people_save_them(saved, name, change):
+    assert_reads(saved(change(xyz()), name))
+
+
+@pytest.mark.parametrize("name", ["a.traj", "a.db", "a.extxyz", "a@1.traj"])
+def test_formats_keep_the_forces_on_fixed_atoms(tmp_path, name):
+    frames = [labelled(atoms, **atoms.calc.results) for atoms in FRAMES]
+    for atoms in frames:
+        atoms.set_constraint(FixAtoms([0]))
+    assert_reads(frames)
+    ase.io.write(tmp_path / name, frames)
+    assert_reads([tmp_path / name, tmp_path / name], FRAMES * 2)
+
+
+def test_labels_in_a_databases_own_fields(tmp_path):
+    database = ase.db.connect(tmp_path / "a.db")
+    for atoms in FRAMES:
+        data = {"REF_forces": atoms.get_forces(), "REF_stress": atoms.get_stress()}
+        database.write(atoms.copy(), REF_energy=atoms.get_potential_energy(), data=data)
+    assert_reads(tmp_path / "a.db")
+
+
+def vasprun(steps):
+    structure = """<crystal><varray name="basis"><v>4 0 0</v><v>0 4 0</v><v>0 0 4</v></varray></crystal>
+<varray name="positions"><v>0 0 0</v></varray></structure>"""
+    energy = '<energy><i name="e_fr_energy">-1.5</i><i name="e_0_energy">-1.25</i></energy>'
+    step = f"""<calculation>\n<scstep>{energy}</scstep><structure>{structure}
+<varray name="forces"><v>0.5 0 0</v></varray>
+<varray name="stress"><v>10 0 0</v><v>0 10 0</v><v>0 0 10</v></varray>{energy}</calculation>\n"""
+    return f"""<?xml version="1.0"?>\n<modeling><kpoints><varray name="kpointlist"><v>0 0 0</v></varray>
+<varray name="weights"><v>1</v></varray></kpoints>
+<atominfo><array name="atoms"><set><rc><c>Cu</c><c>1</c></rc></set></array></atominfo>
+<structure name="initialpos">{structure}\n{step * steps}</modeling>\n"""
+
+
+def test_vasp_output_whole_and_cut(saved):
+    atoms = Atoms("Cu", cell=[4, 4, 4], pbc=True)
+    expected = labelled(atoms, energy=-1.25, forces=[[0.5, 0, 0]], stress=[-units.GPa] * 3 + [0] * 3)
+    assert_reads(saved(vasprun(3), "vasprun.xml"), [expected] * 3)
+    with pytest.raises(InputError, match="frame 3"):
+        summarise(saved(vasprun(3)[:-200], "vasprun.xml"), ReadConfig())
+
+
+@pytest.mark.parametrize(("unit", "factor"), [("hartree", 27.211386), ("kcal/mol", 0.0433641)])
+def test_units(unit, factor):
+    atoms = FRAMES[0]
+    (frame,) = read_frames(atoms, ReadConfig(energy_unit=unit, length_unit="Bohr"))
+    np.testing.assert_allclose(frame.atoms.positions, atoms.positions * 0.5291772, rtol=1e-6)
+    for kind, power in ("energy", 0), ("forces", 1), ("stress", 3):
+        expected = atoms.calc.results[kind] * factor / 0.5291772**power
+        np.testing.assert_allclose(frame.labels[kind].value, expected, rtol=1e-5)
+
+
+def test_a_key_settles_a_disagreement(saved):
+    path = saved(xyz(energy="REF_energy", extra="energy=7"))
+    with pytest.raises(InputError, match="energy and REF_energy disagree.*--energy-key"):
+        assert_reads(path)
+    assert_reads(path, energy_key="REF_energy")
+    with pytest.raises(InputError, match="Did you mean REF_energy"):
+        summarise(path, ReadConfig(energy_key="REF_enrgy"))
+    assert_reads(saved(xyz(stress="pbe_vir")), virial_key="pbe_vir")
+
+
+def test_an_unusual_name_draws_a_warning(saved, caplog):
+    assert summarise(saved(xyz(energy="pbe_energy")), ReadConfig())["energy"]["frames"] == 0
+    assert "pbe_energy" in caplog.text and "--energy-key" in caplog.text
+
+
+def test_a_frame_without_periodicity_has_no_stress(saved):
+    found = summarise(saved(xyz(extra='pbc="F F F"')), ReadConfig())
+    assert found["stress"] == {"key": None, "frames": 0, "mean": None, "rms": None}
+
+
+def in_last(pattern, replacement):
+    start = xyz().rindex("\n7\n")
+    return xyz()[:start] + re.sub(pattern, replacement, xyz()[start:], count=1)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (xyz()[:-4], "truncated"),
+        (xyz()[:-20], "columns"),
+        (xyz().rsplit("\n", 3)[0] + "\n", "after 5 of 7 atoms"),
+        (in_last(r"energy=\S+", "energy=nan"), "energy holds NaN"),
+        (in_last(r"energy=\S+", "energy=None"), "not a number"),
+        (in_last(r"energy=\S+", "energy=T"), "not a number"),
+        (in_last(r"energy=\S+", "energy=1,5"), "shape"),
+        (in_last("energy=", "note= energy="), "did not read it"),
+        (in_last("energy=", "energy=1 energy="), "twice"),
+        (in_last(r"\S+\nCu", "inf\nCu"), "forces holds NaN"),
+        (in_last(r"\S+\nCu", "*****\nCu"), "ASE cannot read"),
+        (in_last(r"(\nAu.*)\nCu.*", r"\1\1"), "atoms 1 and 2 overlap"),
+        (in_last(r"Au \S+", "Au nan"), "positions"),
+        (in_last('Lattice="[^"]*"', 'pbc="T T T"'), "no cell"),
+        (in_last('Lattice="[^"]*"', 'Lattice="1e-4 0 0 0 1e-4 0 0 0 1e-4"'), "over the limit"),
+        (in_last(":forces:R:3", ""), "every column is declared"),
+        (in_last(r"forces:R:3.*", "velocity:R:3"), "no labels"),
+        (in_last("7", "7000000000"), "over the limit"),
+        (in_last("7", "next:\n7"), "expected the number of atoms"),
+    ],
+    ids=lambda x: x if len(x) < 40 else "",
+)
+def test_refusals_name_the_file_and_frame(saved, text, words):
+    with pytest.raises(InputError, match=f"frames.xyz, frame 3: .*{words}"):
+        summarise(saved(text), ReadConfig())
+
+
+@pytest.mark.parametrize("name", ["a.traj", "a.db", "a.xyz.gz"])
+def test_binary_files_that_are_cut_are_refused(tmp_path, saved, name):
+    ase.io.write(tmp_path / name, FRAMES)
+    content = (tmp_path / name).read_bytes()
+    for size in 0, len(content) // 2, len(content) - 30:
+        with pytest.raises(InputError, match=name):
+            summarise(saved(content[:size], name), ReadConfig())
+
+
+def test_a_shared_calculator_is_refused():
+    frames, calculator = [atoms.copy() for atoms in FRAMES], EMT()
+    for atoms in frames:
+        atoms.calc = calculator
+        atoms.get_forces()
+    with pytest.raises(InputError, match="frame 1: .*another structure"):
+        summarise(frames, ReadConfig())
+
+
+def test_the_reference_inputs(shared, capsys):
+    for name, expected in json.loads((shared / "inputs/expected.json").read_text()).items():
+        status = main(["inspect", str(shared / "inputs" / name), "--json"])
+        out, err = capsys.readouterr()
+        assert status == (0 if "reads" in expected else 2), name
+        if status:
+            assert all(word in err for word in expected["refuses"]), err
+        for key, value in expected.get("reads", {}).items():
+            found = json.loads(out)[key]
+            found = found if key == "frames" else {k: found[k] for k in value}
+            assert found == pytest.approx(value, abs=1e-6), name

@@ -1,0 +1,78 @@
+"""Plain, per-block versions of the rules, and a model with one parameter of each kind."""
+
+import copy
+
+import torch
+from torch import nn
+
+from mlip_muon.nn import EdgeMLP, IrrepsLinear
+from mlip_muon.nn.linear import ElementLinear
+from mlip_muon.optim.newton_schulz import schedule
+
+
+def zoo(dtype=torch.float32):
+    torch.manual_seed(0)
+    modules = {
+        "embedding": nn.Embedding(3, 6),
+        "linear": IrrepsLinear("6x0e+4x1o", "9x0e+3x1o", biases=True),
+        "radial": EdgeMLP([4, 8, 20]),
+        "skip": ElementLinear([6], 3, [5]),
+        "dense": nn.Linear(5, 7),
+        "norm": nn.LayerNorm(7),
+        "readout": nn.Linear(7, 1),
+    }
+    return nn.ModuleDict(modules).to(dtype)
+
+
+def zoo_blocks(tensors):
+    """(input, output) views of the zoo's matrices, cut by hand."""
+    linear, radial = tensors["linear.weight"], tensors["radial.weight"]
+    return [
+        linear[:54].view(6, 9),
+        linear[54:].view(4, 3),
+        radial[:32].view(4, 8),
+        radial[32:].view(8, 20),
+        tensors["dense.weight"].T,
+    ]
+
+
+def set_gradients(model, seed, scale=1.0):
+    generator = torch.Generator().manual_seed(seed)
+    for p in model.parameters():
+        p.grad = (scale * torch.randn(p.shape, generator=generator, dtype=torch.float64)).to(p)
+
+
+def run(model, optimizer, seeds):
+    for seed in seeds:
+        set_gradients(model, seed)
+        optimizer.step()
+
+
+def weights(model):
+    return {name: p.detach().clone() for name, p in model.named_parameters()}
+
+
+def snapshot(model, optimizer):
+    return weights(model), copy.deepcopy(optimizer.state_dict()["state"])
+
+
+def assert_same(a, b):
+    torch.testing.assert_close(a, b, rtol=0, atol=0)
+
+
+def newton_schulz(matrix, coefficients="polar_express", steps=5):
+    x = matrix / matrix.norm()
+    for a, b, c in schedule(coefficients, steps):
+        gram = x @ x.T
+        x = a * x + b * gram @ x + c * gram @ gram @ x
+    return x
+
+
+def muon(weight, grads, lr, momentum, nesterov, average, dampening=0.0, weight_decay=0.0):
+    buffer = torch.zeros_like(weight)
+    for grad in grads:
+        buffer = momentum * buffer + (1 - momentum if average else 1 - dampening) * grad
+        ahead = momentum * buffer + (1 - momentum if average else 1) * grad
+        update = newton_schulz(ahead if nesterov else buffer) * 0.2 * max(weight.shape) ** 0.5
+        weight = weight * (1 - lr * weight_decay) - lr * update
+    return weight
