@@ -56,8 +56,13 @@ class PotentialCalculator(Calculator):
         if not isinstance(model, Potential) and Path(model).suffix in SUFFIXES:
             self._function, header = load_exported(Path(model))
             cutoff, self.elements = header["cutoff"], header["elements"]
-            self.device, self.dtype = choose_device(header["device"]), getattr(torch, header["dtype"])
-            moved = device not in (None, "auto") and choose_device(str(device)).type != self.device.type
+            self.device, self.dtype = (
+                choose_device(header["device"]),
+                getattr(torch, header["dtype"]),
+            )
+            moved = (
+                device not in (None, "auto") and choose_device(str(device)).type != self.device.type
+            )
             if compile or moved or dtype not in (None, header["dtype"]):
                 raise InputError(
                     f"{model} is fixed to {header['dtype']} on {header['device']}. To change the dtype "
@@ -101,15 +106,21 @@ class PotentialCalculator(Calculator):
 def _as_function(model: Potential, compile: bool) -> Exported:
     """The model under the signature of an exported one."""
     tensors = tensors_of(model)
-    compiled = Compiled(lambda fixed, sized: torch.func.functional_call(model, fixed, (Graph(*sized),)))
+    compiled = Compiled(
+        lambda fixed, sized: torch.func.functional_call(model, fixed, (Graph(*sized),))
+    )
     if compile:
         require_compiler(model.shifts.device)
         if model.shifts.is_cpu:
             model.fuse()
 
-    def function(numbers: Tensor, pairs: Tensor, vectors: Tensor, volume: Tensor) -> Sequence[Tensor]:
+    def function(
+        numbers: Tensor, pairs: Tensor, vectors: Tensor, volume: Tensor
+    ) -> Sequence[Tensor]:
         graph = Graph(numbers, torch.zeros_like(numbers), pairs, vectors, volume)
-        energy, forces, stress, energies = compiled(tensors, with_spare_frame(graph)) if compile else model(graph)
+        energy, forces, stress, energies = (
+            compiled(tensors, with_spare_frame(graph)) if compile else model(graph)
+        )
         return energy[0], forces[: len(numbers)], stress[0], energies[: len(numbers)]
 
     return function

@@ -19,4 +19,6 @@ def require_compiler(device: torch.device) -> None:
             "to one, or turn the compile option off."
         ) from None
     if device.type == "cuda" and find_spec("triton") is None:
-        raise InputError("compiling for CUDA needs Triton. Install it, or turn the compile option off.")
+        raise InputError(
+            "compiling for CUDA needs Triton. Install it, or turn the compile option off."
+        )

@@ -55,7 +55,9 @@ def main() -> None:
 
     def get_params_options(args: argparse.Namespace, model: nn.Module) -> Any:
         if args.lbfgs or args.optimizer == "schedulefree":
-            raise _refuse("--lbfgs and --optimizer schedulefree replace the optimizer. Leave them out.")
+            raise _refuse(
+                "--lbfgs and --optimizer schedulefree replace the optimizer. Leave them out."
+            )
         try:
             return _optimizer(model, mace_options(args, model), own)
         except ValueError as error:

@@ -25,7 +25,9 @@ def MuonParamGroups(
             matrices.append(parameter)
         elif "layer" in name and "conv.linear" in name and slices is not None and leaf != "bias":
             # e3nn lists its biases too, with shapes of one axis.
-            reshaping[len(matrices)] = [pair for pair in map(slice_pair, slices) if len(pair[1]) == 2]
+            reshaping[len(matrices)] = [
+                pair for pair in map(slice_pair, slices) if len(pair[1]) == 2
+            ]
             matrices.append(parameter)
         else:
             rest.append(parameter)

@@ -26,7 +26,11 @@ def emt_frames(count, seed=0):
         atoms.set_cell(atoms.cell @ (np.eye(3) + rng.normal(0, 0.01, (3, 3))), scale_atoms=True)
         atoms.rattle(0.1, rng=rng)
         atoms.calc = EMT()
-        energy, forces, stress = atoms.get_potential_energy(), atoms.get_forces(), atoms.get_stress()
+        energy, forces, stress = (
+            atoms.get_potential_energy(),
+            atoms.get_forces(),
+            atoms.get_stress(),
+        )
         frames.append(labelled(atoms, energy=energy, forces=forces, stress=stress))
     return frames
 
@@ -41,5 +45,7 @@ def molecule_frames(count):
         atoms = molecule("CH3OH")
         atoms.rattle(0.05, seed=seed)
         atoms.calc = EMT()
-        frames.append(labelled(atoms, energy=atoms.get_potential_energy(), forces=atoms.get_forces()))
+        frames.append(
+            labelled(atoms, energy=atoms.get_potential_energy(), forces=atoms.get_forces())
+        )
     return frames

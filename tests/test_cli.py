@@ -29,9 +29,17 @@ def test_train_then_evaluate(alloy_file, tmp_path, capsys):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_yaml_as_people_type_it(tmp_path, encoding):
-    text = "# Å\r\nlr: 1E-3\r\nbatch-size: 010\r\nmodel.cutoff: 4\r\ncompile: yes\r\nfreeze: [a]\r\n"
+    text = (
+        "# Å\r\nlr: 1E-3\r\nbatch-size: 010\r\nmodel.cutoff: 4\r\ncompile: yes\r\nfreeze: [a]\r\n"
+    )
     (tmp_path / "a.yaml").write_bytes(text.encode(encoding))
-    expected = {"lr": 0.001, "batch_size": 10, "model.cutoff": 4.0, "compile": True, "freeze": ["a"]}
+    expected = {
+        "lr": 0.001,
+        "batch_size": 10,
+        "model.cutoff": 4.0,
+        "compile": True,
+        "freeze": ["a"],
+    }
     assert read_file(tmp_path / "a.yaml", TrainConfig) == expected
 
 
@@ -61,12 +69,17 @@ def test_yaml_as_people_type_it(tmp_path, encoding):
 def test_a_mistake_is_one_message(alloy_file, tmp_path, capsys, flags, text, words):
     (tmp_path / "a.yaml").write_text(text or "")
     config = ["--config", str(tmp_path / "a.yaml")] if text else []
-    assert main(["train", str(alloy_file), "--out", str(tmp_path / "run"), *config, *flags.split()]) == 2
+    assert (
+        main(["train", str(alloy_file), "--out", str(tmp_path / "run"), *config, *flags.split()])
+        == 2
+    )
     out, err = capsys.readouterr()
     assert words in err and not out and not (tmp_path / "run").exists()
 
 
 def test_a_missing_compiler_is_named(alloy_file, tmp_path):
     words = [sys.executable, "-m", "mlip_muon", "train", alloy_file, "--out", tmp_path, "--compile"]
-    done = subprocess.run(words, env=os.environ | {"CXX": "no-such-compiler"}, capture_output=True, text=True)
+    done = subprocess.run(
+        words, env=os.environ | {"CXX": "no-such-compiler"}, capture_output=True, text=True
+    )
     assert done.returncode == 2 and "C++ compiler" in done.stderr and "Traceback" not in done.stderr

@@ -45,7 +45,11 @@ def _evaluate(parser: Parser, words: Sequence[str]) -> None:
     flags = parser.read(words)
     model = load_potential(flags.model).to(choose_device(flags.device))
     metrics = evaluate(model, flags.data, build(ReadConfig, flags))
-    print(json.dumps(metrics) if flags.json else f"{metrics['frames']} frames\n{error_table({'': metrics})}")
+    print(
+        json.dumps(metrics)
+        if flags.json
+        else f"{metrics['frames']} frames\n{error_table({'': metrics})}"
+    )
 
 
 def _inspect(parser: Parser, words: Sequence[str]) -> None:
@@ -116,7 +120,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"mlip-muon: {error}", file=sys.stderr)
         return 2
     except OSError as error:
-        print(f"mlip-muon: {error}. Check the path, its permissions and the free space.", file=sys.stderr)
+        print(
+            f"mlip-muon: {error}. Check the path, its permissions and the free space.",
+            file=sys.stderr,
+        )
         return 2
     except KeyboardInterrupt:
         return 130

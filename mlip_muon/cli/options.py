@@ -37,7 +37,12 @@ def _fields(cls: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any, str]]:
         if dataclasses.is_dataclass(field.type):
             yield from _fields(field.type, f"{field.name}.")
         else:
-            yield prefix + field.name, field.type, getattr(defaults, field.name), described[field.name]
+            yield (
+                prefix + field.name,
+                field.type,
+                getattr(defaults, field.name),
+                described[field.name],
+            )
 
 
 def add_options(parser: Parser, cls: Any) -> None:
@@ -73,7 +78,9 @@ def read_file(path: Path, cls: Any) -> dict[str, Any]:
 def _entries(node: Any, names: list[str], prefix: str = "") -> dict[str, Any]:
     """From YAML's nodes, since a loaded mapping has already dropped a repeated key."""
     if not isinstance(node, yaml.MappingNode):
-        raise InputError(f"line {node.start_mark.line + 1}: expected `option: value`, one on each line.")
+        raise InputError(
+            f"line {node.start_mark.line + 1}: expected `option: value`, one on each line."
+        )
     found: dict[str, Any] = {}
     for key, value in node.value:
         name, line = prefix + str(key.value).replace("-", "_"), key.start_mark.line + 1
@@ -104,7 +111,9 @@ def build(cls: Any, flags: Any, from_file: dict[str, Any] | None = None) -> Any:
     def make(kind: Any, prefix: str) -> Any:
         return kind(
             **{
-                f.name: make(f.type, f"{f.name}.") if dataclasses.is_dataclass(f.type) else values[prefix + f.name]
+                f.name: make(f.type, f"{f.name}.")
+                if dataclasses.is_dataclass(f.type)
+                else values[prefix + f.name]
                 for f in dataclasses.fields(kind)
                 if dataclasses.is_dataclass(f.type) or prefix + f.name in values
             }

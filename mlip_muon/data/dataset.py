@@ -30,8 +30,11 @@ class Record(NamedTuple):
     stress: np.ndarray
 
 
-_ROW = np.dtype([(name, "i8") for name in Record._fields[:3]]
-                + [(name, "f8") for name in Record._fields[3:6]] + [("stress", "f8", 6)])
+_ROW = np.dtype(
+    [(name, "i8") for name in Record._fields[:3]]
+    + [(name, "f8") for name in Record._fields[3:6]]
+    + [("stress", "f8", 6)]
+)
 
 
 def check_elements(numbers: Sequence[int] | np.ndarray, known: Sequence[int]) -> None:
@@ -99,7 +102,15 @@ class Dataset:
             frame.labels[kind].value if kind in frame.labels else np.full(shape, np.nan)
             for kind, shape in zip(KINDS, [(), (len(atoms), 3), (6,)], strict=True)
         )
-        for array in atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, energy, forces, stress:
+        for array in (
+            atoms.numbers,
+            atoms.positions,
+            atoms.cell.array,
+            atoms.pbc,
+            energy,
+            forces,
+            stress,
+        ):
             self._digest.update(array.tobytes())
         offset = self._file.tell()
         self._file.write(np.concatenate([vectors, forces]).astype(self._real).tobytes())
@@ -108,7 +119,10 @@ class Dataset:
         return Record(offset, len(atoms), len(pairs), volume, float(energy), squares, stress)
 
     def _load(self, offset: int, atoms: int, pairs: int) -> dict[str, torch.Tensor]:
-        reals, integers = np.empty((pairs + atoms, 3), self._real), np.empty(2 * pairs + atoms, np.int32)
+        reals, integers = (
+            np.empty((pairs + atoms, 3), self._real),
+            np.empty(2 * pairs + atoms, np.int32),
+        )
         self._file.seek(offset)
         self._file.readinto(reals.data)
         self._file.readinto(integers.data)
@@ -127,12 +141,16 @@ class Dataset:
 
         rows = self.records[np.asarray(indices)]
         joined = join([self._load(*row) for row in rows[["offset", "atoms", "pairs"]].tolist()])
-        volumes, energy, stress = (torch.from_numpy(rows[k].copy()) for k in ("volume", "energy", "stress"))
+        volumes, energy, stress = (
+            torch.from_numpy(rows[k].copy()) for k in ("volume", "energy", "stress")
+        )
         pairs = joined["edge_index"].T.contiguous()
         graph = Graph(joined["numbers"], joined["batch"], pairs, joined["vectors"], volumes)
         return graph, Labels(energy, joined["forces"], stress.to(graph.vectors.dtype))
 
-    def partition(self, indices: np.ndarray, frames: int, edges: int | None = None) -> list[np.ndarray]:
+    def partition(
+        self, indices: np.ndarray, frames: int, edges: int | None = None
+    ) -> list[np.ndarray]:
         """Cut `indices` into batches of at most so many frames and edges.
 
         A frame with more edges than that is a batch by itself.

@@ -34,7 +34,9 @@ def stored_values(atoms: Atoms) -> list[tuple[str, Any]]:
     info = atoms.info
     nested = [info[key] for key in ("key_value_pairs", "data") if isinstance(info.get(key), dict)]
     places = [getattr(atoms.calc, "results", {}), info, atoms.arrays, *nested]
-    return [(str(key), value) for place in places for key, value in place.items() if value is not None]
+    return [
+        (str(key), value) for place in places for key, value in place.items() if value is not None
+    ]
 
 
 def find_labels(atoms: Atoms, volume: float, config: ReadConfig) -> dict[str, Label]:
@@ -88,7 +90,9 @@ def _agreed(kind: str, labels: list[Label]) -> Label:
     first, *others = labels
     for other in others:
         # Total energies are large, so theirs is an absolute tolerance.
-        if not np.allclose(first.value, other.value, rtol=0 if kind == "energy" else 1e-4, atol=1e-5):
+        if not np.allclose(
+            first.value, other.value, rtol=0 if kind == "energy" else 1e-4, atol=1e-5
+        ):
             option = f"--{kind}-key" + " or --virial-key" * (kind == "stress")
             raise InputError(f"{first.key} and {other.key} disagree. Choose one with {option}.")
     return first

@@ -11,7 +11,9 @@ def check_atom_count(count: int) -> None:
     if count == 0:
         raise InputError("it has no atoms. Remove it.")
     if count > MOST_ATOMS:
-        raise InputError(f"it has {count:,} atoms, over the limit of {MOST_ATOMS:,}. Use smaller frames.")
+        raise InputError(
+            f"it has {count:,} atoms, over the limit of {MOST_ATOMS:,}. Use smaller frames."
+        )
 
 
 def check_edge_count(count: float, cutoff: float) -> None:

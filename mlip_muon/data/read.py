@@ -55,7 +55,9 @@ def read_frames(sources: Sources, config: ReadConfig) -> Iterator[Frame]:
             raise InputError(f"--{kind}-key: no frame has {key!r}. {nearest(key, sorted(keys))}")
     for kind, stem in ("energy", "energy"), ("forces", "force"):
         if kind not in kinds and (likely := sorted(k for k in keys if stem in k.lower())):
-            logger.warning("No %s was read. To use %s, give --%s-key.", kind, " or ".join(likely), kind)
+            logger.warning(
+                "No %s was read. To use %s, give --%s-key.", kind, " or ".join(likely), kind
+            )
 
 
 def _frame(where: str, given: Atoms, config: ReadConfig, present: list[str]) -> Frame:
@@ -65,7 +67,9 @@ def _frame(where: str, given: Atoms, config: ReadConfig, present: list[str]) -> 
     check_geometry(atoms)
     labels = find_labels(given, stress_volume(given), config)
     if not labels:
-        others = ", ".join(k for k in present if k not in ("numbers", "positions")) or "nothing else"
+        others = (
+            ", ".join(k for k in present if k not in ("numbers", "positions")) or "nothing else"
+        )
         raise InputError(
             f"it has no labels: no energy, forces or stress. It holds {others}. Name the labels "
             "with --energy-key and --forces-key, or remove the frame."

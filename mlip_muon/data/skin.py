@@ -18,7 +18,10 @@ class SkinList:
         check_geometry(atoms)
         change = self._change(atoms)
         if change is None:
-            self._atoms, self.searches = Atoms(atoms.numbers, atoms.positions, cell=atoms.cell, pbc=atoms.pbc), self.searches + 1
+            self._atoms, self.searches = (
+                Atoms(atoms.numbers, atoms.positions, cell=atoms.cell, pbc=atoms.pbc),
+                self.searches + 1,
+            )
             self._pairs, self._vectors = find_pairs(atoms, self.cutoff + self.skin)
             vectors = self._vectors
         else:
@@ -36,5 +39,7 @@ class SkinList:
         strain = np.eye(3) + np.linalg.pinv(before) @ (now - before)
         moves = atoms.positions - old.positions @ strain
         shrink = np.linalg.svd(strain, compute_uv=False).min()
-        reach = shrink * (self.cutoff + self.skin) - 2 * np.linalg.norm(moves, axis=1).max(initial=0)
+        reach = shrink * (self.cutoff + self.skin) - 2 * np.linalg.norm(moves, axis=1).max(
+            initial=0
+        )
         return (strain, moves) if reach >= self.cutoff else None

@@ -30,7 +30,9 @@ def statistics(dataset: Dataset, indices: np.ndarray | None = None) -> Statistic
     scale = np.sqrt(with_forces["forces_squared"].sum() / max(3 * with_forces["atoms"].sum(), 1))
     neighbours = max(2 * rows["pairs"].sum() / rows["atoms"].sum(), 1.0)
     # Relaxed structures have next to no forces, which says nothing of the energy's scale.
-    return Statistics(elements, shifts.tolist(), float(scale) if scale > 0.01 else 1.0, float(neighbours))
+    return Statistics(
+        elements, shifts.tolist(), float(scale) if scale > 0.01 else 1.0, float(neighbours)
+    )
 
 
 def is_isolated(dataset: Dataset) -> np.ndarray:

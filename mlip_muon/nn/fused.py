@@ -22,7 +22,11 @@ _KERNELS: dict[str, _Kernel] = {}
 
 
 def build(
-    paths: list[tuple[int, int, int]], tables: list[Tensor], width: int, l_edge: int, dtype: torch.dtype
+    paths: list[tuple[int, int, int]],
+    tables: list[Tensor],
+    width: int,
+    l_edge: int,
+    dtype: torch.dtype,
 ) -> str:
     """Compile the kernel of these paths, or find it in torch's cache, and return its key."""
     from torch._inductor.codecache import CppCodeCache
@@ -74,7 +78,9 @@ def _run(key: str, pairs: Tensor, inputs: list[Tensor]) -> list[Tensor]:
     x, y, w, *_ = inputs = [t.contiguous() for t in inputs]
     pairs, threads = pairs.contiguous(), min(torch.get_num_threads(), MOST_THREADS)
     out = x.new_zeros(threads, len(x), kernel.size_out) if order != 1 else None
-    grads = [x.new_zeros(threads, *x.shape), torch.empty_like(y), torch.empty_like(w)] if order else []
+    grads = (
+        [x.new_zeros(threads, *x.shape), torch.empty_like(y), torch.empty_like(w)] if order else []
+    )
     tensors = [pairs, *inputs, *[None] * (7 - len(inputs)), out, *grads]
     pointers = (ctypes.c_void_p * 12)(*(t if t is None else t.data_ptr() for t in tensors))
     kernel.function(order, threads, len(x), len(pairs), pointers)
@@ -110,6 +116,8 @@ class _Convolve(torch.autograd.Function):
         return None, None, *results[-3:], *results[:-3]
 
 
-def convolve(key: str, pairs: Tensor, features: Tensor, harmonics: Tensor, weights: Tensor) -> Tensor:
+def convolve(
+    key: str, pairs: Tensor, features: Tensor, harmonics: Tensor, weights: Tensor
+) -> Tensor:
     """Features [atoms, (l + 1)², width] -> [atoms, each degree's (2l + 1) × channels]."""
     return _Convolve.apply(key, pairs, features, harmonics, weights)[0]

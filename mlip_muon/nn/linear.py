@@ -53,7 +53,10 @@ class IrrepsLinear(nn.Module):
         self.weight_numel = sum(self.sizes)
 
         # e3nn keeps an empty buffer in place of an absent parameter; state dicts must match.
-        initial = {"weight": torch.randn(self.weight_numel), "bias": torch.zeros(sum(self.bias_sizes))}
+        initial = {
+            "weight": torch.randn(self.weight_numel),
+            "bias": torch.zeros(sum(self.bias_sizes)),
+        }
         for name, value in initial.items():
             if value.numel():
                 self.register_parameter(name, nn.Parameter(value))

@@ -29,7 +29,9 @@ class Block(NamedTuple):
 
     def positions(self) -> Tensor:
         """[count, inputs, outputs] indices into the flattened parameter."""
-        a, b, c = (torch.arange(n, device="cpu") * s for n, s in zip(self.shape, self.strides, strict=True))
+        a, b, c = (
+            torch.arange(n, device="cpu") * s for n, s in zip(self.shape, self.strides, strict=True)
+        )
         return self.offset + a[:, None, None] + b[:, None] + c
 
 

@@ -65,7 +65,9 @@ def _work(sizes: Sequence[Size]) -> float:
     return rows * cols * 100 + rows**2 * min(10 * cols + 5 * rows, 4 * cols + 14 * rows)
 
 
-def cluster(counts: Counter[Size], costs: CostModel, kind: Callable[[Size], object]) -> list[list[Size]]:
+def cluster(
+    counts: Counter[Size], costs: CostModel, kind: Callable[[Size], object]
+) -> list[list[Size]]:
     """Merge sizes of one kind while the padding costs less than the launches it saves.
 
     The saving is weighed for one matrix of each size, so that more layers give no more kernels.
@@ -139,7 +141,10 @@ class Buckets:
             [value(*m.matrix.shape[1:]) for m in bucket.members for _ in range(m.matrix.shape[0])]
             for bucket in self.buckets
         ]
-        return [torch.tensor(r, dtype=like.dtype, device="cpu").view(-1, 1, 1).to(like.device) for r in rows]
+        return [
+            torch.tensor(r, dtype=like.dtype, device="cpu").view(-1, 1, 1).to(like.device)
+            for r in rows
+        ]
 
 
 def _sources(bucket: Bucket, starts: list[int]) -> Tensor:

@@ -43,7 +43,9 @@ def split_groups(routed: Routed, muon: Group, adam: Group) -> list[Group]:
     groups = []
     for is_matrix, options in (True, muon), (False, adam):
         for decay in True, False:
-            members = [(p, e) for p, e in routed if bool(e.blocks) == is_matrix and e.decay == decay]
+            members = [
+                (p, e) for p, e in routed if bool(e.blocks) == is_matrix and e.decay == decay
+            ]
             if members:
                 group = {"params": [p for p, _ in members], "use_muon": is_matrix, **options}
                 group["plan"] = tuple(entry.plain() for _, entry in members)
@@ -57,7 +59,9 @@ def with_plan(group: Group, start: int) -> list[Group]:
     if isinstance(given, set):
         raise TypeError("The order of a set changes between runs. Give the parameters in a list.")
     items = [given] if isinstance(given, Tensor) else list(given)
-    named = [x if isinstance(x, tuple) else (f"{UNNAMED}{start + k}", x) for k, x in enumerate(items)]
+    named = [
+        x if isinstance(x, tuple) else (f"{UNNAMED}{start + k}", x) for k, x in enumerate(items)
+    ]
     options = plain({k: v for k, v in group.items() if k not in ("params", "plan")})
     if "plan" in group:
         entries = [Entry.from_plain(fields) for fields in group["plan"]]

@@ -22,9 +22,6 @@ class MuonRule(MatrixRule):
         self.quintics = schedule(options["coefficients"], options["ns_steps"])
         self.working = working_dtype(options["precision"], self.dtype, self.device)
         self.scales = self.buckets.per_matrix(SCALES[options["scale"]], self.buffer)
-        self.x = dict(options.get("x") or {})
-        if self.x.get("normuon"):
-            self.rows = [self.buffer.new_zeros(s[0], 1, s[2]) for s in self.buckets.shapes]
 
     def advance(self, ok: Tensor) -> None:
         grad = self.usable_gradient(ok)
@@ -32,18 +29,17 @@ class MuonRule(MatrixRule):
         self.velocity.mul_(torch.where(ok, self.momentum, 1)).addcmul_(grad, share)
         direction = self.velocity
         if self.nesterov:
-            direction = torch.addcmul(grad * share if self.average else grad, direction, self.momentum)
-        batches = zip(self.buckets.gather(direction), self.buckets.gather(grad), self.scales, strict=True)
+            direction = torch.addcmul(
+                grad * share if self.average else grad, direction, self.momentum
+            )
+        batches = zip(
+            self.buckets.gather(direction), self.buckets.gather(grad), self.scales, strict=True
+        )
         changes = [
-            iterate(x, self.quintics, self.working).to(self.dtype) * (has_gradient(g) * scale * -self.lr)
+            iterate(x, self.quintics, self.working).to(self.dtype)
+            * (has_gradient(g) * scale * -self.lr)
             for x, g, scale in batches
         ]
-        if self.x.get("normuon"):
-            for k, (c, v) in enumerate(zip(changes, self.rows)):
-                n = c.norm(dim=(1, 2), keepdim=True)
-                v.lerp_((c / (n + 1e-30)).square().mean(1, keepdim=True), 0.05)
-                c = c / (v.sqrt() + 1e-10)
-                changes[k] = c * n / (c.norm(dim=(1, 2), keepdim=True) + 1e-30)
         self.buffer[:-1] = self.buckets.scatter(changes)
 
 
@@ -86,7 +82,6 @@ class Muon(BlockOptimizer):
         scale: str = "adam",
         adam: Mapping[str, Any] | None = None,
         compile: bool = False,
-        x: Any = None,
     ) -> None:
         options = {
             "lr": lr,
@@ -99,6 +94,5 @@ class Muon(BlockOptimizer):
             "coefficients": coefficients,
             "precision": precision,
             "scale": scale,
-            "x": x,
         }
         super().__init__(params, options, adam or {}, compile)

@@ -152,7 +152,9 @@ class BlockOptimizer(torch.optim.Optimizer):
             if grad is None:
                 continue
             if grad.layout != torch.strided:
-                raise ValueError(f"{entry.name} has a sparse gradient. Give its layer sparse=False.")
+                raise ValueError(
+                    f"{entry.name} has a sparse gradient. Give its layer sparse=False."
+                )
             if not self.state.get(p):  # as in torch, state appears with the first gradient
                 self.state[p] = dict(state)
                 self._published.add(p)

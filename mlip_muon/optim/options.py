@@ -79,7 +79,6 @@ _CHECKS: dict[str, Check] = {
     "coefficients": (_coefficients, f"{', '.join(COEFFICIENTS)}, (a, b, c) or a list of such"),
     "precision": _one_of(PRECISIONS),
     "scale": _one_of(SCALES),
-    "x": (lambda v: True, ""),
 }
 
 

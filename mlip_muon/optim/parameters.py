@@ -38,7 +38,9 @@ def names_match(wanted: str, actual: str) -> bool:
     *path, name = wanted.split(".")
     *actual_path, actual_name = actual.split(".")
     parts = iter(actual_path)
-    return name == actual_name and path[:1] in ([], actual_path[:1]) and all(p in parts for p in path)
+    return (
+        name == actual_name and path[:1] in ([], actual_path[:1]) and all(p in parts for p in path)
+    )
 
 
 def is_a(module: nn.Module, cls: type | str) -> bool:

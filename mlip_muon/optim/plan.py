@@ -62,7 +62,14 @@ class Plan:
     def __str__(self) -> str:
         rows = [("parameter", "shape", "rule", "decay", "blocks", "reason")]
         rows += [
-            (e.name, str(list(e.shape)), e.rule, "yes" if e.decay else "no", e.describe_blocks(), e.reason)
+            (
+                e.name,
+                str(list(e.shape)),
+                e.rule,
+                "yes" if e.decay else "no",
+                e.describe_blocks(),
+                e.reason,
+            )
             for e in self
         ]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -18,7 +18,11 @@ Routed = list[tuple[Tensor, Entry]]
 
 
 def make_plan(
-    model: nn.Module, *, include: Selection = None, exclude: Selection = None, only: Selection = None
+    model: nn.Module,
+    *,
+    include: Selection = None,
+    exclude: Selection = None,
+    only: Selection = None,
 ) -> Plan:
     """Say, for each trainable parameter, which rule updates it, in which blocks, and why.
 
@@ -33,17 +37,23 @@ def route(
     model: nn.Module, include: Selection = None, exclude: Selection = None, only: Selection = None
 ) -> Routed:
     if not isinstance(model, nn.Module):
-        raise TypeError(f"Routing needs the model, a torch.nn.Module, not a {type(model).__name__}.")
+        raise TypeError(
+            f"Routing needs the model, a torch.nn.Module, not a {type(model).__name__}."
+        )
     layouts, unknown = _collect(model)
 
     def frozen(p: Tensor) -> str | None:
         return None if p.requires_grad else "is frozen"
 
     def unfit(p: Tensor) -> str | None:
-        return frozen(p) or (None if layouts[p].blocks else f"is not a matrix ({layouts[p].reason})")
+        return frozen(p) or (
+            None if layouts[p].blocks else f"is not a matrix ({layouts[p].reason})"
+        )
 
     # An empty `include` or `exclude` changes nothing, while an empty `only` is a mistake.
-    included = select(model, "include", _or_none(include), unfit) | select(model, "only", only, unfit)
+    included = select(model, "include", _or_none(include), unfit) | select(
+        model, "only", only, unfit
+    )
     excluded = select(model, "exclude", _or_none(exclude), frozen)
 
     routed = []
@@ -86,7 +96,9 @@ def _collect(model: nn.Module) -> tuple[dict[Tensor, Layout], dict[Tensor, str]]
         if described := layouts_of(module):
             for name, p in module.named_parameters(remove_duplicate=False):
                 # A parent's word stands, but a matrix that is tied to an embedding is one too.
-                if name in described and (p not in layouts or described[name].reason == "embedding"):
+                if name in described and (
+                    p not in layouts or described[name].reason == "embedding"
+                ):
                     layouts[p] = _without_vectors(described[name])
     unknown = {p: owner for p, owner in owners.items() if p not in layouts}
     for p, owner in unknown.items():
@@ -101,7 +113,9 @@ def _without_vectors(layout: Layout) -> Layout:
     if not shapes or any(min(shape[1:]) > 1 for shape in shapes):
         return layout
     is_readout = all(shape[2] == 1 for shape in shapes) and not layout.on_request
-    return Layout("readout vector" if is_readout else f"{layout.reason}, a vector", decay=layout.decay)
+    return Layout(
+        "readout vector" if is_readout else f"{layout.reason}, a vector", decay=layout.decay
+    )
 
 
 def is_wide(p: Tensor) -> bool:

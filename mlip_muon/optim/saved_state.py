@@ -82,7 +82,9 @@ def from_nequip(saved: dict[str, Any], groups: list[Group]) -> dict[str, Any]:
     for index, (old, new) in enumerate(zip(stored, groups, strict=True)):
         if old["use_muon"] != new["use_muon"]:
             raise _refuse(f"group {index} had use_muon={old['use_muon']}")
-        reshaping = {k: [slice_pair(e) for e in x] for k, x in old.get("e3nn_reshaping", {}).items()}
+        reshaping = {
+            k: [slice_pair(e) for e in x] for k, x in old.get("e3nn_reshaping", {}).items()
+        }
         if reshaping != new.get("e3nn_reshaping", {}):
             raise _refuse(f"group {index} had other blocks in e3nn_reshaping")
         options = {key: value for key, value in old.items() if key != "e3nn_reshaping"}

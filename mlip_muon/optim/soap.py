@@ -1,124 +1,182 @@
-"""SOAP: Adam in the eigenbasis of each block's gradient statistics (arXiv 2409.11321)."""
+"""SOAP: Adam in the eigenbasis of each block's gradients (Vyas et al., arXiv 2409.11321)."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mlip_muon.optim.buckets import Bucket
+from mlip_muon.optim.buckets import SCALES, Bucket
 from mlip_muon.optim.matrix_rule import MatrixRule, has_gradient
 from mlip_muon.optim.newton_schulz import iterate, schedule, working_dtype
 from mlip_muon.optim.optimizer import BlockOptimizer, Params
 from mlip_muon.optim.plan import Entry
 from mlip_muon.optim.rule import Options
 
+TINY = 1e-30
 
-class Side:
-    """The statistics of the rows, or of the columns, of a bucket's matrices."""
 
-    def __init__(self, count: int, size: int, like: Tensor) -> None:
-        self.covariance = like.new_zeros(count, size, size)
-        self.basis = torch.eye(size, dtype=like.dtype, device=like.device).repeat(count, 1, 1)
-        self.values = like.new_zeros(count, size)
+class Side(NamedTuple):
+    """The statistics of the rows, or of the columns, of a bucket: [count, size, size] each."""
 
-    def refresh(self, active: Tensor) -> Tensor:
+    covariance: Tensor
+    basis: Tensor
+
+    def refresh(self, ok: Tensor) -> Tensor:
+        """One step of orthogonal iteration. Returns the new order of the vectors, [count, size]."""
         product = torch.bmm(self.covariance, self.basis)
-        order = (self.basis * product).sum(1).clamp(min=0).argsort(dim=1, descending=True, stable=True)
-        order = torch.where(active[:, 0], order, torch.arange(order.shape[1], device=order.device))
-        floor = 1e-6 * product.abs().amax((1, 2), keepdim=True) + 1e-30
-        product = (product / floor + self.basis).take_along_dim(order[:, None, :], 2)
-        self.basis.copy_(torch.where(active, torch.linalg.qr(product).Q, self.basis))
-        self.values.copy_(self.values.take_along_dim(order, 1))
+        # Padding has eigenvalue 0 and starts last: a stable sort keeps it from mixing in.
+        values = (self.basis * product).sum(1).clamp(min=0) * ok
+        order = values.argsort(dim=1, descending=True, stable=True)
+        # A small shift keeps the vectors that the gradients have not reached as they are.
+        shifted = product / (values.amax(1)[:, None, None] + TINY) + 1e-5 * self.basis
+        basis = torch.linalg.qr(shifted.take_along_dim(order[:, None, :], 2)).Q
+        self.basis.copy_(torch.where(ok, basis, self.basis))
         return order
 
 
-class Statistics:
-    def __init__(self, bucket: Bucket, max_side: int, like: Tensor) -> None:
-        count, rows, cols = bucket.shape
-        self.second = like.new_zeros(bucket.shape)
-        self.steps = like.new_zeros(count, 1, 1)
-        self.active = like.new_zeros(count, 1, 1, dtype=torch.bool)
-        self.left = Side(count, rows, like) if rows <= max_side else None
-        self.right = Side(count, cols, like) if cols <= max_side else None
+class Statistics(NamedTuple):
+    """A bucket's state. A side that is too long has none, and is not rotated."""
+
+    second: Tensor  # [count, rows, cols], in the eigenbasis
+    left: Side | None
+    right: Side | None
+
+    def rotate(self, x: Tensor) -> Tensor:
+        x = torch.bmm(self.left.basis.mT, x) if self.left else x
+        return torch.bmm(x, self.right.basis) if self.right else x
+
+    def rotate_back(self, x: Tensor) -> Tensor:
+        x = torch.bmm(self.left.basis, x) if self.left else x
+        return torch.bmm(x, self.right.basis.mT) if self.right else x
+
+    def observe(self, grad: Tensor, share: Tensor) -> None:
+        self.second.lerp_(self.rotate(grad).square(), share)
+        if self.left:
+            self.left.covariance.lerp_(torch.bmm(grad, grad.mT), share)
+        if self.right:
+            self.right.covariance.lerp_(torch.bmm(grad.mT, grad), share)
+
+    def refresh(self, ok: Tensor) -> None:
+        if self.left:
+            self.second.copy_(self.second.take_along_dim(self.left.refresh(ok)[:, :, None], 1))
+        if self.right:
+            self.second.copy_(self.second.take_along_dim(self.right.refresh(ok)[:, None, :], 2))
 
 
 class SOAPRule(MatrixRule):
+    """Each block's update is scaled to Muon's size, so the moments need no bias correction."""
+
     def __init__(self, params: list[Tensor], entries: Sequence[Entry], options: Options) -> None:
         limit = options["max_side"]
         super().__init__(params, entries, options, lambda s: (s[0] <= limit, s[1] <= limit))
         self.beta2, self.eps, self.period = options["beta2"], options["eps"], options["refresh"]
-        self.orthogonalize = options["orthogonalize"]
-        self.x = dict(options.get("x") or {})
-        self.statistics = [Statistics(b, limit, self.buffer) for b in self.buckets.buckets]
-        self.scales = self.buckets.per_matrix(lambda i, o: 0.2 * max(i, o) ** 0.5, self.buffer)
-        self.rms = self.buckets.per_matrix(lambda i, o: 0.2 * (i * o) ** 0.5, self.buffer)
+        self.quintics = schedule("polar_express", 5) if options["orthogonalize"] else None
+        self.working = working_dtype("auto", self.dtype, self.device)
+        self.statistics = [self._new_statistics(bucket, limit) for bucket in self.buckets.buckets]
+        self.norms = self.buckets.per_matrix(
+            lambda i, o: SCALES["adam"](i, o) * min(i, o) ** 0.5, self.buffer
+        )
+
+    def _new_statistics(self, bucket: Bucket, limit: int) -> Statistics:
+        """The state of each block is its view of these, which no other bucketing would change."""
+        count, *sizes = bucket.shape
+        sides = []
+        for size in sizes:
+            eye = torch.eye(size, dtype=self.dtype, device=self.device) if size <= limit else None
+            sides.append(
+                None
+                if eye is None
+                else Side(eye.new_zeros(count, size, size), eye.repeat(count, 1, 1))
+            )
+        second = self.buffer.new_zeros(bucket.shape)
+        for member in bucket.members:
+            state, (rows, cols) = self.state[member.parameter], member.size
+            state[f"second_{member.order}"] = second[member.rows, :rows, :cols]
+            for name, side, size in zip(("left", "right"), sides, member.size, strict=True):
+                for key, tensor in side._asdict().items() if side else ():
+                    state[f"{name}_{key}_{member.order}"] = tensor[member.rows, :size, :size]
+        return Statistics(second, *sides)
+
+    def reset(self, state: dict[str, Tensor]) -> None:
+        super().reset(state)
+        for key, tensor in state.items():
+            if "basis" in key:
+                tensor.diagonal(dim1=1, dim2=2).fill_(1)
+
+    def magnitude(self) -> Tensor:
+        """A gradient whose square overflows would ruin the statistics."""
+        return torch.dot(self.buffer, self.buffer)
 
     def advance(self, ok: Tensor) -> None:
         grad = self.usable_gradient(ok)
-        x = self.x
         self.velocity.lerp_(grad, ok * (1 - self.momentum))
-        direction = torch.lerp(grad, self.velocity, self.momentum) if x.get("nesterov") else self.velocity
+        ahead = self.buckets.gather(torch.lerp(grad, self.velocity, self.momentum))
         changes = []
-        for s, g, m, scale, rms in zip(self.statistics, self.buckets.gather(grad), self.buckets.gather(direction), self.scales, self.rms):
-            active = has_gradient(g)
-            s.active.copy_(active)
-            s.steps.add_(active)
-            t = s.steps.clamp(min=1)
-            share = active * (1 - self.beta2) / (1 - self.beta2**t)
-            sb = x.get("sb", self.beta2)
-            sshare = active * (1 - sb) / (1 - sb**t)
-            L, R = s.left, s.right
-            a = g @ R.basis if R else g
-            r = L.basis.mT @ a if L else a
-            m = m @ R.basis if R else m
-            m = L.basis.mT @ m if L else m
-            s.second.lerp_(r.square(), share)
-            second = s.second
-            if x.get("kl"):
-                b = L.basis.mT @ g if L else g
-                def inv(v):
-                    v = v / (v.mean(1, keepdim=True) + 1e-30)
-                    return (v > 0) / (v + x.get("damp", 1e-3))
-                first = (s.steps <= 1)[:, 0]
-                il = torch.where(first, 1, inv(L.values))[:, :, None] if L else 1
-                ir = torch.where(first, 1, inv(R.values))[:, None, :] if R else 1
-                if L:
-                    L.covariance.lerp_((a * ir) @ a.mT, sshare)
-                    L.values.lerp_((r.square() * ir).sum(2), sshare[:, 0])
-                if R:
-                    R.covariance.lerp_(b.mT @ (b * il), sshare)
-                    R.values.lerp_((r.square() * il).sum(1), sshare[:, 0])
-            else:
-                if L:
-                    L.covariance.lerp_(g @ g.mT, sshare)
-                if R:
-                    R.covariance.lerp_(g.mT @ g, sshare)
-            u = m / (second.sqrt() + self.eps)
-            u = L.basis @ u if L else u
-            u = u @ R.basis.mT if R else u
-            if self.orthogonalize:
-                u = iterate(u, schedule("polar_express", 5), self.dtype) * scale
-            elif x.get("norm"):
-                u = u * rms / (u.norm(dim=(1, 2), keepdim=True) + 1e-30)
-            else:
-                u = u / (1 - self.momentum**t)
-            changes.append(u * (active * -self.lr))
+        for stats, g, m, norm in zip(
+            self.statistics, self.buckets.gather(grad), ahead, self.norms, strict=True
+        ):
+            active = has_gradient(g).to(self.dtype)
+            stats.observe(g, active * (1 - self.beta2))
+            root = stats.second.sqrt()
+            floor = self.eps * root.amax((1, 2), keepdim=True) + TINY
+            update = stats.rotate_back(stats.rotate(m) * (active / (root + floor)))
+            if self.quintics:
+                update = iterate(update, self.quintics, self.working).to(self.dtype)
+            length = torch.linalg.vector_norm(update, dim=(1, 2), keepdim=True)
+            changes.append(update * (norm * -self.lr / (length + TINY)))
         self.buffer[:-1] = self.buckets.scatter(changes)
 
     def apply(self, ok: Tensor, calls: int) -> None:
+        # The bases start as identities, so they are refreshed at every step of the first period.
         if calls < self.period or calls % self.period == 0:
-            for s in self.statistics:
-                if s.left:
-                    s.second.copy_(s.second.take_along_dim(s.left.refresh(s.active)[:, :, None], 1))
-                if s.right:
-                    s.second.copy_(s.second.take_along_dim(s.right.refresh(s.active)[:, None, :], 2))
+            for stats in self.statistics:
+                stats.refresh(ok)
         super().apply(ok, calls)
 
 
 class SOAP(BlockOptimizer):
+    """SOAP on every matrix block of a model, and AdamW on the rest. It is used as `Muon` is.
+
+    Args:
+        params: The model, groups or parameters, as for `Muon`.
+        lr: The learning rate, on the scale of `Muon`'s.
+        weight_decay: Decoupled weight decay. Biases, norms and gains get none.
+        momentum: The share of the past in the Nesterov momentum.
+        beta2: The share of the past in the second moments and the covariances.
+        eps: The floor under the root of the second moment, relative to a block's largest.
+        refresh: Steps between updates of the eigenbases.
+        max_side: The longest side of a block that is rotated. It bounds time and memory.
+        orthogonalize: Whether to orthogonalize SOAP's update, as Muon does its momentum.
+        adam: Options for the rest, as for `Muon`.
+        compile: Whether to compile the step, but for the refresh, into one graph.
+    """
+
     matrix_rule: ClassVar = ("soap", SOAPRule)
 
-    def __init__(self, params: Params, lr=0.03, *, weight_decay=0.0, momentum=0.9, beta2=0.99, eps=1e-8, refresh=10, max_side=512, orthogonalize=False, adam=None, compile=False, x=None):
-        options = dict(lr=lr, weight_decay=weight_decay, momentum=momentum, beta2=beta2, eps=eps, refresh=refresh, max_side=max_side, orthogonalize=orthogonalize, x=x)
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 0.07,
+        *,
+        weight_decay: float = 0.0,
+        momentum: float = 0.95,
+        beta2: float = 0.9,
+        eps: float = 1e-5,
+        refresh: int = 10,
+        max_side: int = 128,
+        orthogonalize: bool = False,
+        adam: Mapping[str, Any] | None = None,
+        compile: bool = False,
+    ) -> None:
+        options = {
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "momentum": momentum,
+            "beta2": beta2,
+            "eps": eps,
+            "refresh": refresh,
+            "max_side": max_side,
+            "orthogonalize": orthogonalize,
+        }
         super().__init__(params, options, adam or {}, compile)

@@ -58,7 +58,11 @@ class Compiled:
         for x in sized:
             torch._dynamo.maybe_mark_dynamic(x, 0)
         # Sizes that happen to be equal in the first batch must not be taken for one size.
-        with torch.no_grad(), shape_config.patch(use_duck_shape=False), torch._dynamo.config.patch(specialize_float=True):  # type: ignore[attr-defined]
+        with (
+            torch.no_grad(),
+            shape_config.patch(use_duck_shape=False),
+            torch._dynamo.config.patch(specialize_float=True),
+        ):  # type: ignore[attr-defined]
             return self._compiled(*fixed.values(), *sized)
 
 

@@ -30,7 +30,9 @@ def differentiate(
 
     frames = graph.volumes.shape[0]
     first, second = graph.pairs.unbind(1)
-    forces = pull.new_zeros(energies.shape[0], 3).index_add(0, first, pull).index_add(0, second, -pull)
+    forces = (
+        pull.new_zeros(energies.shape[0], 3).index_add(0, first, pull).index_add(0, second, -pull)
+    )
     edge = vectors.detach()
     # Voigt order: (x, y, z) with itself, then (y, z, x) with (z, x, y).
     by_pair = torch.cat([edge * pull, edge.roll(-1, 1) * pull.roll(1, 1)], dim=1)

@@ -27,7 +27,9 @@ HEADER = "mlip_muon.json"
 Exported = Callable[[Tensor, Tensor, Tensor, Tensor], Sequence[Tensor]]
 
 
-def one_frame(model: Potential, tensors: dict[str, Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+def one_frame(
+    model: Potential, tensors: dict[str, Tensor], inputs: Sequence[Tensor]
+) -> list[Tensor]:
     """The exported signature. Spare atoms and pairs keep every size above 1 inside."""
     numbers, pairs, vectors, volume = inputs
     atoms = numbers.shape[0]
@@ -107,7 +109,12 @@ def _write_script(module: _Standalone, path: Path, header: str) -> None:
     inputs = [node for node in root.graph.nodes if node.op == "placeholder"]
     *weights, volume, numbers, pairs, vectors = inputs
     vectors.append(volume)
-    for node, name in (numbers, "numbers"), (pairs, "pairs"), (vectors, "vectors"), (volume, "volume"):
+    for node, name in (
+        (numbers, "numbers"),
+        (pairs, "pairs"),
+        (vectors, "vectors"),
+        (volume, "volume"),
+    ):
         node.target = node.name = name
     for node, (name, tensor) in zip(weights, module.named_buffers(recurse=False), strict=True):
         root.register_buffer(name, tensor)
@@ -120,11 +127,15 @@ def _write_script(module: _Standalone, path: Path, header: str) -> None:
     torch.jit.script(root).save(str(path), _extra_files={HEADER: header})
 
 
-def _write_package(module: _Standalone, example: tuple[Tensor, ...], path: Path, header: str) -> None:
+def _write_package(
+    module: _Standalone, example: tuple[Tensor, ...], path: Path, header: str
+) -> None:
     free = {0: torch.export.Dim.DYNAMIC}
     program = torch.export.export(module, example, dynamic_shapes=(free, free, free, None))
     options = {"aot_inductor.metadata": {HEADER: header}}
-    torch._inductor.aoti_compile_and_package(program, package_path=str(path), inductor_configs=options)
+    torch._inductor.aoti_compile_and_package(
+        program, package_path=str(path), inductor_configs=options
+    )
 
 
 def _verify(exported: Exported, model: Potential) -> None:
@@ -135,7 +146,9 @@ def _verify(exported: Exported, model: Potential) -> None:
         shifts = (model.shifts * (inputs[0][:, None] == model.numbers)).sum(1)
         offsets = (shifts.sum(), 0, 0, shifts)  # which would hide an error in what was learned
         names = ("energy", "forces", "stress", "energies")
-        for name, found, wanted, offset in zip(names, exported(*inputs), expected, offsets, strict=True):
+        for name, found, wanted, offset in zip(
+            names, exported(*inputs), expected, offsets, strict=True
+        ):
             error = (found - wanted).abs().max().item()
             if not error <= tolerance * (1 + (wanted - offset).abs().max().item()):
                 raise InputError(

@@ -72,7 +72,7 @@ class Potential(nn.Module):
     def forward(self, graph: Graph) -> Prediction:
         """In training mode the result can be differentiated by the weights.
 
-        An element that the model does not know gives NaN: a check would stall the GPU.
+        An element that the model does not know gives a NaN energy: a check would stall the GPU.
         """
         return differentiate(self.atom_energies, graph, self.dtype, self.training)
 
@@ -91,8 +91,8 @@ class Potential(nn.Module):
         for layer in self.layers:
             features = layer(features, one_hot, edges, gain)
         learned = self.readout.mix(features)[0].flatten().double()
-        shifts = (is_element * self.shifts).sum(-1)
-        return torch.where(is_element.any(-1), learned * self.scale + shifts, torch.nan)
+        shifts = (is_element * self.shifts).sum(-1) / is_element.sum(-1)  # 0 / 0 if unknown
+        return learned * self.scale + shifts
 
     def fuse(self) -> Self:
         """Use generated kernels for the convolutions on the CPU. They need a C++ compiler."""

@@ -39,7 +39,14 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
         check_format(str(path), content["format"], FORMAT)
     except InputError:
         raise
-    except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, KeyError, TypeError, ValueError):
+    except (
+        zipfile.BadZipFile,
+        pickle.UnpicklingError,
+        RuntimeError,
+        KeyError,
+        TypeError,
+        ValueError,
+    ):
         raise InputError(
             f"{path} is damaged, or is not a checkpoint. Restore it from a copy, or start a new run "
             "from this one's best model with --init."

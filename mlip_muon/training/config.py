@@ -39,7 +39,7 @@ class TrainConfig(ReadConfig):
     batch_size: int = 4
     batch_edges: int | None = None
     seed: int = 0
-    optimizer: str = "muon"
+    optimizer: str = "soap"
     lr: float | None = None
     weight_decay: float = 0.0
     warmup: float = 0.05

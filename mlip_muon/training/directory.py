@@ -59,7 +59,10 @@ class RunDirectory:
 
     def write_history(self, history: list[dict[str, Any]]) -> None:
         rows = (
-            {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}
+            {
+                k: None if isinstance(v, float) and not math.isfinite(v) else v
+                for k, v in row.items()
+            }
             for row in history
         )
         write_atomically(self.history, "".join(json.dumps(row) + "\n" for row in rows).encode())

@@ -20,14 +20,16 @@ from mlip_muon.training.metrics import Metrics, as_metrics, error_sums, predicti
 from mlip_muon.training.objective import Objective
 from mlip_muon.training.schedule import averaging_decay, rate_factor
 
-ADAMW_LR = 0.05
+ADAMW_LR = 0.04
 
 
 def make_optimizer(model: Potential, config: TrainConfig) -> torch.optim.Optimizer:
     options: dict[str, Any] = {"weight_decay": config.weight_decay}
     if config.optimizer == "adamw":
         trainable = [p for p in model.parameters() if p.requires_grad]
-        return torch.optim.AdamW(trainable, config.lr or ADAMW_LR, (0.9, 0.99), fused=True, **options)
+        return torch.optim.AdamW(
+            trainable, config.lr or ADAMW_LR, (0.9, 0.99), fused=True, **options
+        )
     options |= {"lr": config.lr} if config.lr else {}
     return {"muon": Muon, "soap": SOAP}[config.optimizer](model, compile=config.compile, **options)
 
@@ -59,7 +61,10 @@ class Trainer:
         self.position = Position()
         # This epoch's sum of the loss, and its steps that were skipped. They stay on the device.
         self.tally = torch.zeros(2, dtype=torch.float64, device=team.device)
-        self._weights, self._average = list(self.model.parameters()), list(self.averaged.parameters())
+        self._weights, self._average = (
+            list(self.model.parameters()),
+            list(self.averaged.parameters()),
+        )
 
     def epoch(self) -> Iterator[float]:
         """Take the rest of this epoch's steps, and yield the run's progress after each."""
@@ -67,7 +72,9 @@ class Trainer:
         order = np.random.default_rng([config.seed, at.epoch]).permutation(self.indices)
         batches = self.dataset.partition(order, config.batch_size, config.batch_edges)
         while at.batch < len(batches):
-            factor = rate_factor((at.epoch + (at.batch + 0.5) / len(batches)) / config.epochs, config.warmup)
+            factor = rate_factor(
+                (at.epoch + (at.batch + 0.5) / len(batches)) / config.epochs, config.warmup
+            )
             for group, peak in zip(self.optimizer.param_groups, self.peaks, strict=True):
                 group["lr"] = peak * factor
             self.step(batches[at.batch])
@@ -82,7 +89,9 @@ class Trainer:
         weights *= team.size if len(share) else 0
         graph, labels = self.dataset.batch(share if len(share) else batch[:1])
         self.optimizer.zero_grad()
-        value = self.objective(graph.to(team.device), labels.to(team.device), weights.to(team.device))
+        value = self.objective(
+            graph.to(team.device), labels.to(team.device), weights.to(team.device)
+        )
         value.backward()
         skipped = self._optimize()
         with torch.no_grad():
@@ -122,7 +131,9 @@ class Trainer:
     def validate(self, indices: np.ndarray) -> Metrics:
         """The averaged model's loss and errors on these frames."""
         team = self.team
-        weights = term_weights(self.dataset.records[indices], self.config.loss_weights).to(team.device)
+        weights = term_weights(self.dataset.records[indices], self.config.loss_weights).to(
+            team.device
+        )
         total, sums = torch.zeros((), dtype=torch.float64), error_sums([])
         for result in predictions(self.averaged, self.dataset, indices[team.rank :: team.size]):
             total += loss(*result, weights).cpu()

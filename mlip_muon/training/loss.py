@@ -19,7 +19,9 @@ def term_weights(records: np.ndarray, weights: tuple[float, float, float]) -> Te
         records["atoms"][np.isfinite(records["forces_squared"])].sum(),
         np.isfinite(records["stress"][:, 0]).sum(),
     )
-    return torch.tensor([w / max(n, 1) for w, n in zip(weights, counts, strict=True)], dtype=torch.float64)
+    return torch.tensor(
+        [w / max(n, 1) for w, n in zip(weights, counts, strict=True)], dtype=torch.float64
+    )
 
 
 def loss(prediction: Prediction, graph: Graph, labels: Labels, weights: Tensor) -> Tensor:
@@ -27,7 +29,9 @@ def loss(prediction: Prediction, graph: Graph, labels: Labels, weights: Tensor) 
 
     It is a sum over frames, so the parts of a batch add up to the whole.
     """
-    atoms = torch.zeros_like(labels.energy).index_add(0, graph.frames, torch.ones_like(prediction.energies))
+    atoms = torch.zeros_like(labels.energy).index_add(
+        0, graph.frames, torch.ones_like(prediction.energies)
+    )
     errors = (
         (_error(prediction.energy, labels.energy) / atoms).unsqueeze(1),
         _error(prediction.forces, labels.forces),

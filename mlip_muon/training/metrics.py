@@ -52,7 +52,9 @@ def error_sums(results: Iterable[Result]) -> Tensor:
     for result in results:
         for row, (value, label) in zip(sums, compared(result).values(), strict=True):
             error = value - label
-            row += torch.stack([error.new_tensor(len(error)), error.square().sum(), error.abs().sum()])
+            row += torch.stack(
+                [error.new_tensor(len(error)), error.square().sum(), error.abs().sum()]
+            )
     return sums
 
 
@@ -67,13 +69,17 @@ def as_metrics(frames: int, sums: Tensor) -> Metrics:
 def evaluate(model: Potential, data: Sources, config: ReadConfig | None = None) -> Metrics:
     """Root-mean-square and mean absolute errors in eV and Å; None where there is no label."""
     dataset = Dataset(data, model.config.cutoff, config, model.elements, model.dtype)
-    return as_metrics(len(dataset), error_sums(predictions(model, dataset, np.arange(len(dataset)))))
+    return as_metrics(
+        len(dataset), error_sums(predictions(model, dataset, np.arange(len(dataset))))
+    )
 
 
 def error_table(columns: dict[str, Metrics]) -> str:
     rows = [["", *(f"{title} {kind}".strip() for title in columns for kind in ("RMSE", "MAE"))]]
     for name, unit in QUANTITIES.items():
-        values = [metrics[f"{name}_{kind}"] for metrics in columns.values() for kind in ("rmse", "mae")]
+        values = [
+            metrics[f"{name}_{kind}"] for metrics in columns.values() for kind in ("rmse", "mae")
+        ]
         if any(value is not None for value in values):
             cells = ("-" if value is None else f"{1000 * value:.2f}" for value in values)
             rows.append([f"{name.replace('_', ' ')} ({unit})", *cells])

@@ -28,12 +28,17 @@ class Objective(nn.Module):
             return loss(self.model(graph), graph, labels, weights)
         if min(len(graph.volumes), len(graph.pairs)) < 2:
             graph = with_spare_frame(graph)
-            spare = (x.new_full((n, *x.shape[1:]), torch.nan) for x, n in zip(labels, (1, 2, 1), strict=True))
+            spare = (
+                x.new_full((n, *x.shape[1:]), torch.nan)
+                for x, n in zip(labels, (1, 2, 1), strict=True)
+            )
             labels = Labels(*map(torch.cat, zip(labels, spare, strict=True)))
         value, *grads = self._compiled(self._tensors | {"weights": weights}, [*graph, *labels])
         return _Known.apply(value, grads, *(self._tensors[name] for name in self._trainable))
 
-    def _loss_and_gradients(self, fixed: dict[str, Tensor], sized: Sequence[Tensor]) -> list[Tensor]:
+    def _loss_and_gradients(
+        self, fixed: dict[str, Tensor], sized: Sequence[Tensor]
+    ) -> list[Tensor]:
         weights = fixed.pop("weights")
         graph, labels = Graph(*sized[:5]), Labels(*sized[5:])
         leaves = {name: fixed[name].detach().requires_grad_() for name in self._trainable}

@@ -18,7 +18,9 @@ def plot_curve(history: list[dict[str, Any]], path: Path) -> None:
     figure = Figure(figsize=(6, 4), layout="constrained")
     axes = figure.subplots()
     for key, label in ("train_loss", "training"), ("val_loss", "validation, averaged weights"):
-        axes.semilogy([row["epoch"] for row in history], [row[key] for row in history], ".-", label=label)
+        axes.semilogy(
+            [row["epoch"] for row in history], [row[key] for row in history], ".-", label=label
+        )
     axes.set(xlabel="epoch", ylabel="loss")
     axes.legend()
     _save(figure, path)
@@ -36,7 +38,11 @@ def plot_parity(results: Iterable[Result], path: Path) -> None:
     for axes, (name, (predicted, reference)) in zip(panels, shown.items(), strict=True):
         axes.axline((reference[0].item(),) * 2, slope=1, color="0.7", linewidth=1)
         axes.plot(reference, predicted, ".", markersize=3)
-        axes.set(title=f"{name.replace('_', ' ')} ({PARITY[name]})", xlabel="reference", ylabel="predicted")
+        axes.set(
+            title=f"{name.replace('_', ' ')} ({PARITY[name]})",
+            xlabel="reference",
+            ylabel="predicted",
+        )
     _save(figure, path)
 
 

@@ -19,7 +19,12 @@ from mlip_muon.data.read import Sources
 from mlip_muon.errors import InputError
 from mlip_muon.potential import ModelConfig, Potential, load_potential, save_potential
 from mlip_muon.training import setup
-from mlip_muon.training.checkpoint import check_same_data, check_same_options, identity, save_checkpoint
+from mlip_muon.training.checkpoint import (
+    check_same_data,
+    check_same_options,
+    identity,
+    save_checkpoint,
+)
 from mlip_muon.training.config import TrainConfig
 from mlip_muon.training.directory import RunDirectory
 from mlip_muon.training.distributed import Team, joined
@@ -114,14 +119,18 @@ class Run:
             self.first_loss = trainer.validate(self.held)["loss"]
         layout = "{l_bar}{bar}| epoch {n:.1f}/{total} [{elapsed}<{remaining}{postfix}]"
         done = trainer.position.epoch
-        with tqdm(total=epochs, initial=done, bar_format=layout, mininterval=1, disable=not team.leads) as bar:
+        with tqdm(
+            total=epochs, initial=done, bar_format=layout, mininterval=1, disable=not team.leads
+        ) as bar:
             while trainer.position.epoch < epochs:
                 for progress in trainer.epoch():
                     bar.update(min(progress * epochs, epochs - 1e-9) - bar.n)
                     if team.anyone(bool(received) or time.monotonic() - self._saved > SAVE_SECONDS):
                         self._save_and_obey(received)
                 self._close_epoch()
-                bar.set_postfix_str(f"validation loss {self.history[-1]['val_loss']:.4g}", refresh=False)
+                bar.set_postfix_str(
+                    f"validation loss {self.history[-1]['val_loss']:.4g}", refresh=False
+                )
 
     def _save_and_obey(self, received: list[int]) -> None:
         self.save()
@@ -144,7 +153,9 @@ class Run:
                 f"{self.trainer.peaks[0] / 3:.2g} or less, and check the labels with `mlip-muon inspect`."
             )
         if row["skipped_steps"] and self.team.leads:
-            logger.warning("Skipped %d steps whose gradients were not finite.", row["skipped_steps"])
+            logger.warning(
+                "Skipped %d steps whose gradients were not finite.", row["skipped_steps"]
+            )
         self.history.append(row | {"seconds": time.monotonic() - self._started})
         if metrics["loss"] < self.best_loss:
             self.best_loss = metrics["loss"]
@@ -184,7 +195,10 @@ class Run:
         if self.team.leads:
             self._publish()
         trainer.averaged.load_state_dict(self.best.state_dict())
-        errors = {"training": trainer.validate(trainer.indices), "validation": trainer.validate(self.held)}
+        errors = {
+            "training": trainer.validate(trainer.indices),
+            "validation": trainer.validate(self.held),
+        }
         if self.team.leads:
             plot_curve(self.history, directory.curve)
             plot_parity(predictions(self.best, trainer.dataset, self.held), directory.parity)

@@ -28,9 +28,13 @@ def split(dataset: Dataset, config: TrainConfig) -> tuple[np.ndarray, np.ndarray
     kept = np.setdiff1d(np.arange(len(dataset)), held)
     for name, indices in ("training", kept), ("validation", held):
         rows = dataset.records[indices]
-        labelled = [np.isfinite(x).any() for x in (rows["energy"], rows["forces_squared"], rows["stress"])]
+        labelled = [
+            np.isfinite(x).any() for x in (rows["energy"], rows["forces_squared"], rows["stress"])
+        ]
         if not np.dot(labelled, config.loss_weights):
-            raise InputError(f"no {name} frame has a label with a weight in the loss. Check the weights.")
+            raise InputError(
+                f"no {name} frame has a label with a weight in the loss. Check the weights."
+            )
     if not dataset.records["pairs"][kept].any():
         raise InputError(
             f"no two atoms are within the cutoff of {config.model.cutoff:g} Å. Check the unit of "
@@ -76,7 +80,9 @@ def refit_shifts(model: Potential, dataset: Dataset, indices: np.ndarray, team: 
         model.shifts[model.elements.index(number)] = energy
     residuals = torch.zeros(len(indices), dtype=torch.float64)
     mine = slice(team.rank, None, team.size)
-    errors = [labels.energy - p.energy for p, _, labels in predictions(model, dataset, indices[mine])]
+    errors = [
+        labels.energy - p.energy for p, _, labels in predictions(model, dataset, indices[mine])
+    ]
     if errors:
         residuals[mine] = torch.cat(errors).cpu()
     change = fit_shifts(dataset, indices, model.elements, team.total(residuals).numpy())

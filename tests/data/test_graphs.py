@@ -27,7 +27,9 @@ def both_ways(pairs, vectors):
     return edges(*np.concatenate([pairs, pairs[:, ::-1]]).T, np.concatenate([vectors, -vectors]))
 
 
-@given(st.sampled_from(list(CELLS)), st.tuples(*[st.booleans()] * 3), st.booleans(), st.integers(0, 99))
+@given(
+    st.sampled_from(list(CELLS)), st.tuples(*[st.booleans()] * 3), st.booleans(), st.integers(0, 99)
+)
 def test_neighbours_equal_ases(cell, pbc, open_cell, seed):
     rng = np.random.default_rng(seed)
     atoms = Atoms("H4", rng.uniform(0, 3, (4, 3)), cell=CELLS[cell], pbc=pbc)
@@ -36,7 +38,9 @@ def test_neighbours_equal_ases(cell, pbc, open_cell, seed):
     if open_cell:
         atoms.cell = atoms.cell * np.array(pbc)[:, None]
     graph = make_graph(atoms, 3.0)
-    np.testing.assert_allclose(both_ways(graph.pairs.numpy(), graph.vectors.numpy()), expected, atol=1e-9)
+    np.testing.assert_allclose(
+        both_ways(graph.pairs.numpy(), graph.vectors.numpy()), expected, atol=1e-9
+    )
 
 
 @pytest.mark.parametrize("pbc", [True, False, (True, False, True)])
@@ -48,7 +52,9 @@ def test_the_skin_misses_no_pair(pbc):
         atoms.set_cell(atoms.cell @ (0.997 * np.eye(3) + rng.normal(0, 0.002, (3, 3))), step % 2)
         if step == 30:
             atoms.wrap()
-        np.testing.assert_allclose(both_ways(*listed(atoms)), both_ways(*find_pairs(atoms, 4.0)), atol=1e-9)
+        np.testing.assert_allclose(
+            both_ways(*listed(atoms)), both_ways(*find_pairs(atoms, 4.0)), atol=1e-9
+        )
     assert 1 < listed.searches < 30
 
 

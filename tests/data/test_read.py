@@ -25,7 +25,9 @@ def numbers(values):
     return " ".join(f"{x:.10f}" for x in np.ravel(values))
 
 
-def xyz(energy="energy", forces="forces", stress="stress", extra="", form=voigt_6_to_full_3x3_stress):
+def xyz(
+    energy="energy", forces="forces", stress="stress", extra="", form=voigt_6_to_full_3x3_stress
+):
     text = ""
     for atoms in FRAMES:
         tensor = form(atoms.get_stress()) * (-atoms.get_volume() if "vir" in stress.lower() else 1)
@@ -141,7 +143,9 @@ def vasprun(steps):
 
 def test_vasp_output_whole_and_cut(saved):
     atoms = Atoms("Cu", cell=[4, 4, 4], pbc=True)
-    expected = labelled(atoms, energy=-1.25, forces=[[0.5, 0, 0]], stress=[-units.GPa] * 3 + [0] * 3)
+    expected = labelled(
+        atoms, energy=-1.25, forces=[[0.5, 0, 0]], stress=[-units.GPa] * 3 + [0] * 3
+    )
     assert_reads(saved(vasprun(3), "vasprun.xml"), [expected] * 3)
     with pytest.raises(InputError, match="frame 3"):
         summarise(saved(vasprun(3)[:-200], "vasprun.xml"), ReadConfig())

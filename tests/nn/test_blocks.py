@@ -16,7 +16,10 @@ from mlip_muon.nn.linear import ElementLinear
 irreps = st.lists(
     st.tuples(st.integers(1, 4), st.sampled_from(["0e", "0o", "1o", "2e"])), min_size=1, max_size=4
 ).map(o3.Irreps)
-BLOCKS = [lambda: IrrepsLinear("3x0e+2x1o", "4x0e+1x1o+1x2e", biases=True), lambda: EdgeMLP([9, 5, 4])]
+BLOCKS = [
+    lambda: IrrepsLinear("3x0e+2x1o", "4x0e+1x1o+1x2e", biases=True),
+    lambda: EdgeMLP([9, 5, 4]),
+]
 
 
 @given(irreps, irreps, st.booleans())
@@ -32,7 +35,9 @@ def test_linear_stands_in_for_e3nns(irreps_in, irreps_out, biases):
     for batch in (), (5,), (2, 3):
         x = torch.randn(*batch, irreps_in.dim)
         torch.testing.assert_close(ours(x), theirs(x))
-    assert ours.weight_index_slices == [e for e in theirs.weight_index_slices if len(e.shape_2D) == 2]
+    assert ours.weight_index_slices == [
+        e for e in theirs.weight_index_slices if len(e.shape_2D) == 2
+    ]
 
 
 def test_linear_with_zero_multiplicity_and_no_rows():
@@ -68,7 +73,9 @@ def test_slices_cover_the_weight_and_survive_copies(build):
     block = build()
     slices, file = block.weight_index_slices, io.BytesIO()
     positions = torch.arange(len(block.weight))
-    assert torch.equal(torch.cat([positions[e.slice_1D].view(e.shape_2D).flatten() for e in slices]), positions)
+    assert torch.equal(
+        torch.cat([positions[e.slice_1D].view(e.shape_2D).flatten() for e in slices]), positions
+    )
     torch.save(slices, file)
     file.seek(0)
     for found in (

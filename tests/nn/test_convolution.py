@@ -28,7 +28,9 @@ def test_it_equals_e3nns_tensor_product():
     harmonics = o3.spherical_harmonics([0, 1, 2], torch.cat([vectors, -vectors]), True, "component")
     outputs = [(3, (l3, (-1) ** l3)) for *_, l3 in ours.paths]
     paths = [(l1, l2, k, "uvu", True) for k, (l1, l2, _) in enumerate(ours.paths)]
-    theirs = o3.TensorProduct("3x0e+3x1o+3x2e", "0e+1o+2e", outputs, paths, shared_weights=False).double()
+    theirs = o3.TensorProduct(
+        "3x0e+3x1o+3x2e", "0e+1o+2e", outputs, paths, shared_weights=False
+    ).double()
 
     def flat(parts):
         return torch.cat([part.mT.flatten(1) for part in parts], 1)
@@ -48,9 +50,13 @@ def test_the_kernel_equals_the_portable_path_to_second_order(width, degrees, thr
     torch.set_num_threads(threads)
     for _ in range(2):
         *features, harmonics, weights = leaves = [x.clone().requires_grad_() for x in tensors]
-        outputs = convolution(features, torch.nn.functional.pad(harmonics, (1, 0), value=1), weights, pairs)
+        outputs = convolution(
+            features, torch.nn.functional.pad(harmonics, (1, 0), value=1), weights, pairs
+        )
         first = torch.autograd.grad(sum(x.sin().sum() for x in outputs), leaves, create_graph=True)
-        results.append([outputs, first, torch.autograd.grad(sum(x.sin().sum() for x in first), leaves)])
+        results.append(
+            [outputs, first, torch.autograd.grad(sum(x.sin().sum() for x in first), leaves)]
+        )
         convolution.fuse(torch.float64)
     torch.set_num_threads(1)
     torch.testing.assert_close(*results)

@@ -1,9 +1,11 @@
 """Plain, per-block versions of the rules, and a model with one parameter of each kind."""
 
 import copy
+import io
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from mlip_muon.nn import EdgeMLP, IrrepsLinear
 from mlip_muon.nn.linear import ElementLinear
@@ -58,6 +60,23 @@ def snapshot(model, optimizer):
 
 def assert_same(a, b):
     torch.testing.assert_close(a, b, rtol=0, atol=0)
+
+
+def through_a_file(state):
+    file = io.BytesIO()
+    torch.save(state, file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
+class Count(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.names.append(func.__name__)
+        return func(*args, **(kwargs or {}))
 
 
 def newton_schulz(matrix, coefficients="polar_express", steps=5):

@@ -1,7 +1,6 @@
 """What every rule guarantees."""
 
 import copy
-import io
 import pickle
 
 import pytest
@@ -9,11 +8,19 @@ import torch
 from torch import nn
 from torch._dynamo.utils import counters
 from torch.optim import lr_scheduler
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from mlip_muon import SOAP, Muon, param_groups
 from mlip_muon.nn import IrrepsLinear
-from tests.optim.reference import assert_same, run, set_gradients, snapshot, weights, zoo
+from tests.optim.reference import (
+    Count,
+    assert_same,
+    run,
+    set_gradients,
+    snapshot,
+    through_a_file,
+    weights,
+    zoo,
+)
 
 RULES = {
     "muon": (Muon, {}),
@@ -27,13 +34,6 @@ RULES = {
 def make(request):
     cls, options = RULES[request.param]
     return lambda params, **more: cls(params, **({"weight_decay": 0.1} | options | more))
-
-
-def through_a_file(state):
-    file = io.BytesIO()
-    torch.save(state, file)
-    file.seek(0)
-    return torch.load(file, weights_only=True)
 
 
 def test_it_fits_a_function(make):
@@ -96,7 +96,9 @@ def test_dtypes_share_a_group(make):
         run(model, make(model), range(1))
     for name, p in mixed.named_parameters():
         alone = (double if p.dtype == torch.float64 else single).get_parameter(name)
-        torch.testing.assert_close(p, alone, atol=1e-10 if p.dtype == torch.float64 else 5e-3, rtol=0)
+        torch.testing.assert_close(
+            p, alone, atol=1e-10 if p.dtype == torch.float64 else 5e-3, rtol=0
+        )
 
 
 def test_gradients_are_not_written(make):
@@ -315,7 +317,9 @@ SCHEDULERS = [
     lambda o: lr_scheduler.OneCycleLR(o, 0.1, total_steps=10),
     lambda o: lr_scheduler.ReduceLROnPlateau(o, patience=0),
     lambda o: lr_scheduler.ChainedScheduler([lr_scheduler.LinearLR(o), lr_scheduler.StepLR(o, 2)]),
-    lambda o: lr_scheduler.SequentialLR(o, [lr_scheduler.LinearLR(o), lr_scheduler.StepLR(o, 1)], [2]),
+    lambda o: lr_scheduler.SequentialLR(
+        o, [lr_scheduler.LinearLR(o), lr_scheduler.StepLR(o, 1)], [2]
+    ),
     lambda o: torch.optim.swa_utils.SWALR(o, 0.01),
 ]
 
@@ -381,16 +385,6 @@ def test_add_param_group(make):
     with pytest.raises(ValueError, match="already in another group"):
         optimizer.add_param_group({"params": [model.norm.bias, model.dense.weight]})
     assert len(optimizer.param_groups) == 3
-
-
-class Count(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.names.append(func.__name__)
-        return func(*args, **(kwargs or {}))
 
 
 def test_operations_do_not_grow_with_blocks_and_read_nothing_back(make):

@@ -84,7 +84,9 @@ def test_it_equals_per_block_muon_and_torch_adamw(monkeypatch, costs, nesterov, 
         run(model, optimizer, [seed])
         run(other, adamw, [seed])
         history.append(zoo_blocks({name: p.grad for name, p in model.named_parameters()}))
-    expected = [reference.muon(w, grads, **options) for w, *grads in zip(start, *history, strict=True)]
+    expected = [
+        reference.muon(w, grads, **options) for w, *grads in zip(start, *history, strict=True)
+    ]
     torch.testing.assert_close(zoo_blocks(weights(model)), expected, atol=1e-10, rtol=0)
     ours = [p for group in optimizer.param_groups[1:] for p in group["params"]]
     torch.testing.assert_close(ours, decayed + spared, atol=1e-12, rtol=0)
@@ -140,7 +142,9 @@ def test_the_scale_does_not_depend_on_storage(scale, factor):
         nn.init.zeros_(weight)
         weight.grad = grad.T.clone() if stored else grad.flatten()
         Muon(module, lr=1.0, ns_steps=12, scale=scale).step()
-        torch.testing.assert_close(weight.T if stored else weight.view(3, 12), -factor * polar(grad))
+        torch.testing.assert_close(
+            weight.T if stored else weight.view(3, 12), -factor * polar(grad)
+        )
 
 
 def test_precision_follows_the_device(monkeypatch):

@@ -49,7 +49,9 @@ def test_the_whole_map_of_an_e3nn_linear_is_orthogonalized(irreps_in, irreps_out
     """The map is read off the module's own outputs, not off our idea of its layout."""
     module = o3.Linear(irreps_in, irreps_out, **options)
     load_update(module)
-    shape = (options["f_in"], module.irreps_in.dim) if "f_in" in options else (module.irreps_in.dim,)
+    shape = (
+        (options["f_in"], module.irreps_in.dim) if "f_in" in options else (module.irreps_in.dim,)
+    )
     basis = torch.eye(torch.Size(shape).numel(), dtype=torch.float64).view(-1, *shape)
     matrix = (module(basis) - module(0 * basis)).flatten(1)
     assert_flat_spectrum(matrix[:, matrix.abs().sum(0) > 0])
@@ -185,9 +187,15 @@ def test_a_module_may_state_its_own_slices():
 
 
 def test_bare_parameters_never_fall_back_in_silence():
-    assert rules(Muon(nn.Linear(3, 4).named_parameters()).plan) == {"weight": "muon", "bias": "adamw"}
+    assert rules(Muon(nn.Linear(3, 4).named_parameters()).plan) == {
+        "weight": "muon",
+        "bias": "adamw",
+    }
     flat = IrrepsLinear("32x0e", "32x0e")
-    with pytest.warns(UserWarning, match="Pass the model"), pytest.raises(ValueError, match="None of"):
+    with (
+        pytest.warns(UserWarning, match="Pass the model"),
+        pytest.raises(ValueError, match="None of"),
+    ):
         Muon(flat.parameters())
     with pytest.raises(ValueError, match="weight, of shape .* is not a matrix"):
         Muon([{"params": flat.named_parameters(), "use_muon": True}])

@@ -55,7 +55,11 @@ def test_an_exported_file_needs_torch_alone(model, tmp_path, suffix):
 
     printed = subprocess.check_output([sys.executable, "-c", WITHOUT_US, path])
     header, energy, forces = json.loads(printed)
-    assert (header["cutoff"], header["elements"], header["units"]["energy"]) == (3.5, [29, 79], "eV")
+    assert (header["cutoff"], header["elements"], header["units"]["energy"]) == (
+        3.5,
+        [29, 79],
+        "eV",
+    )
     dimer = Atoms("CuAu", [[0, 0, 0], [2.5, 0, 0]], calculator=PotentialCalculator(model))
     assert energy == pytest.approx(dimer.get_potential_energy(), abs=1e-5)
     np.testing.assert_allclose(forces, dimer.get_forces(), rtol=1e-3, atol=1e-7)

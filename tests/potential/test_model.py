@@ -52,7 +52,9 @@ def test_forces_and_stress_equal_finite_differences(model, atoms):
     model.shifts.zero_()
     atoms = atoms.copy()
     atoms.calc = PotentialCalculator(model)
-    np.testing.assert_allclose(atoms.get_forces(), calculate_numerical_forces(atoms, 1e-5), atol=1e-7)
+    np.testing.assert_allclose(
+        atoms.get_forces(), calculate_numerical_forces(atoms, 1e-5), atol=1e-7
+    )
     if atoms.pbc.any():
         assert abs(atoms.get_stress()).max() > 1e-5
         np.testing.assert_allclose(atoms.get_stress(), calculate_numerical_stress(atoms), atol=1e-8)
@@ -80,7 +82,9 @@ def test_a_batch_equals_its_frames_alone(model):
     frames = [Atoms("O"), *structures(), Atoms("H2", [[0, 0, 0], [9, 0, 0]])]
     dataset = Dataset([labelled(x, energy=0.0) for x in frames], CONFIG.cutoff, dtype=torch.float64)
     together = model(dataset.batch(range(len(frames)))[0])
-    for found, parts in zip(together, zip(*(predict(model, x) for x in frames), strict=True), strict=True):
+    for found, parts in zip(
+        together, zip(*(predict(model, x) for x in frames), strict=True), strict=True
+    ):
         np.testing.assert_allclose(found, np.concatenate(parts), atol=1e-9, rtol=0)
     assert together.energy[[0, -1]].tolist() == [SHIFTS[2], 2 * SHIFTS[0]]
 
@@ -98,7 +102,9 @@ def test_an_unknown_element_gives_no_number(model):
 def test_saving_and_loading(model, tmp_path, monkeypatch):
     path, state = tmp_path / "model.safetensors", torch.get_rng_state()
     save_potential(model, path)
-    np.testing.assert_equal(predict(load_potential(path), structures()[1]), predict(model, structures()[1]))
+    np.testing.assert_equal(
+        predict(load_potential(path), structures()[1]), predict(model, structures()[1])
+    )
     assert torch.equal(state, torch.get_rng_state())
     content = path.read_bytes()
     for damaged in content[:-9], content[:-1] + bytes([content[-1] ^ 1]), b"", b"text":

@@ -42,7 +42,9 @@ def plan_of(cueq_config):
     with warnings.catch_warnings(action="error"):
         plan = make_plan(model, include=SKIP)
     for entry in plan:
-        assert entry.blocks or entry.reason.startswith(("embedding", "readout", "contraction")), entry
+        assert entry.blocks or entry.reason.startswith(("embedding", "readout", "contraction")), (
+            entry
+        )
     assert plan["node_embedding.linear.weight"].rule == "adamw"
     assert plan["interactions.0.skip_tp.weight"].describe_blocks() == "9*(32x32)"
     return {entry.name: entry.blocks for entry in plan if entry.blocks}
@@ -70,7 +72,9 @@ for linear in (
     cuet.Linear(irreps("4x0e+3x0e"), irreps("5x0e+4x0e"), **options),
 ):
     assert_orthogonal(linear, lambda m: m(torch.eye(7)))
-product = cuet.FullyConnectedTensorProduct(irreps("4x0e+3x0e"), irreps("2x0e"), irreps("5x0e"), **options)
+product = cuet.FullyConnectedTensorProduct(
+    irreps("4x0e+3x0e"), irreps("2x0e"), irreps("5x0e"), **options
+)
 assert_orthogonal(product, lambda m: m(torch.eye(7), torch.eye(2)[[1] * 7]), SKIP)
 
 theirs, ours = (cls("4x0e+2x1o", "3x0e+5x1o", biases=True) for cls in (o3.Linear, IrrepsLinear))

@@ -18,7 +18,9 @@ def call(tmp_path):
     if not BIN.is_dir():
         missing("MACE's environment is not here; `scripts/test --mace` makes it")
     environment = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}
-    return lambda *words: subprocess.run(words, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    return lambda *words: subprocess.run(
+        words, cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
 
 
 def test_layouts_in_e3nn_and_cuequivariance(call):
@@ -30,9 +32,19 @@ def test_the_launcher_keeps_groups_freezing_stage_two_and_restart(call, tmp_path
     ase.io.write(tmp_path / "frames.xyz", molecule_frames(13))
 
     def launch(epochs, *more):
-        options = ["--freeze", "1", "--stage_two", "--start_stage_two", "1", "--stage_two_lr", "0.002"]
+        options = [
+            "--freeze",
+            "1",
+            "--stage_two",
+            "--start_stage_two",
+            "1",
+            "--stage_two_lr",
+            "0.002",
+        ]
         options += ["--restart_latest", "--save_all_checkpoints", "--keep_checkpoints"]
-        return call("bash", ROOT / "examples/mace.sh", *options, "--max_num_epochs", str(epochs), *more)
+        return call(
+            "bash", ROOT / "examples/mace.sh", *options, "--max_num_epochs", str(epochs), *more
+        )
 
     def latest():
         path = max((tmp_path / "checkpoints").glob("*_swa.pt"))

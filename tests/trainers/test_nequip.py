@@ -1,5 +1,4 @@
 import copy
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -7,15 +6,12 @@ from pathlib import Path
 import ase.io
 import pytest
 import torch
-import yaml
-from ase.build import molecule
-from ase.calculators.emt import EMT
 
 from mlip_muon import SOAP, Muon, make_plan
 from mlip_muon import nequip as ours
 from mlip_muon.optim.plan import Entry
 from tests.conftest import ROOT
-from tests.optim.reference import assert_same, run, weights
+from tests.optim.reference import run, weights
 from tests.structures import molecule_frames
 
 nequip_model = pytest.importorskip("nequip.model")
@@ -92,7 +88,9 @@ def test_every_hidden_map_is_recognised(kind, options, selection, left):
     plan = make_plan(build(kind, **options), **selection)
     assert plan.shares()["adamw"] < left
     for entry in plan:
-        assert entry.blocks or entry.reason.startswith(("embedding", "readout", "per-element", "gains"))
+        assert entry.blocks or entry.reason.startswith(
+            ("embedding", "readout", "per-element", "gains")
+        )
 
 
 def command(name, *arguments, cwd):
@@ -113,7 +111,9 @@ def test_train_stop_resume_and_package(tmp_path, name):
 
     def train(out, epochs, *more):
         overrides = [f"hydra.run.dir={out}", f"trainer.max_epochs={epochs}", *more]
-        return command("nequip-train", "-cp", ROOT / "examples", "-cn", name, *overrides, cwd=tmp_path)
+        return command(
+            "nequip-train", "-cp", ROOT / "examples", "-cn", name, *overrides, cwd=tmp_path
+        )
 
     assert train("first", 1).count("Share of the weights") == 1
     train("second", 2, "+ckpt_path=first/last.ckpt")

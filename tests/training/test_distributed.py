@@ -43,9 +43,18 @@ def launch(alloy_file, tmp_path):
 
     def run(*program, more=()):
         start = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-        start += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+        start += [
+            "--rdzv-backend",
+            "c10d",
+            "--rdzv-endpoint",
+            "127.0.0.1:0",
+            "--local-addr",
+            "127.0.0.1",
+        ]
         words = ["train", alloy_file, "--out", "two", "--config", "one/config.yaml", *more]
-        return subprocess.run([*start, *program, *words], cwd=tmp_path, capture_output=True, text=True, timeout=400)
+        return subprocess.run(
+            [*start, *program, *words], cwd=tmp_path, capture_output=True, text=True, timeout=400
+        )
 
     return run
 
@@ -61,7 +70,9 @@ def test_two_processes_stop_resume_and_equal_one(launch, tmp_path):
     done = launch("-m", "mlip_muon", more=["--resume"])
     assert done.returncode == 0, done.stderr[-3000:]
     assert done.stdout.count("The best model") == 1
-    torch.testing.assert_close(outcome(tmp_path / "two"), outcome(tmp_path / "one"), atol=1e-7, rtol=1e-7)
+    torch.testing.assert_close(
+        outcome(tmp_path / "two"), outcome(tmp_path / "one"), atol=1e-7, rtol=1e-7
+    )
 
 
 def test_a_nan_on_one_process_skips_the_step_on_all(launch, tmp_path):

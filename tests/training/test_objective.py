@@ -16,13 +16,17 @@ CONFIG = ModelConfig(cutoff=3.5, layers=2, l_max=1, width=8, radial_width=8, rad
 def dataset():
     frames = emt_frames(6)
     frames += [labelled(Atoms("Cu"), energy=1.0), labelled(frames[0], energy=2.0)]
-    frames += [labelled(Atoms("CuAu", [[0, 0, 0], [x, 0, 0]]), forces=[[1, 0, 0]] * 2) for x in (2, 9)]
+    frames += [
+        labelled(Atoms("CuAu", [[0, 0, 0], [x, 0, 0]]), forces=[[1, 0, 0]] * 2) for x in (2, 9)
+    ]
     return Dataset(frames, CONFIG.cutoff)
 
 
 def gradients(objective, dataset, batch, weights=(1, 1, 1), counted=None):
     objective.zero_grad()
-    value = objective(*dataset.batch(batch), term_weights(dataset.records[counted or batch], weights))
+    value = objective(
+        *dataset.batch(batch), term_weights(dataset.records[counted or batch], weights)
+    )
     (2 * value).backward()
     return [value, *(p.grad for p in objective.parameters())]
 

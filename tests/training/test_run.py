@@ -50,7 +50,9 @@ def test_it_learns_and_writes_its_files(tmp_path, optimizer):
     errors = evaluate(model, unseen)
     assert errors["forces_rmse"] < 0.2 * np.concatenate([x.get_forces() for x in unseen]).std()
     assert errors == evaluate(load_potential(tmp_path / "model.safetensors"), unseen)
-    names = "checkpoint.pt config.yaml history.jsonl learning_curve.png model.safetensors parity.png"
+    names = (
+        "checkpoint.pt config.yaml history.jsonl learning_curve.png model.safetensors parity.png"
+    )
     assert sorted(contents(tmp_path)) == names.split()
     assert [row["epoch"] for row in outcome(tmp_path)[-1]] == list(range(1, 16))
 
@@ -107,11 +109,18 @@ sys.exit(main(sys.argv[4:]))
         (signal.SIGINT, "step", 3, 130, 3),
     ],
 )
-def test_resuming_equals_an_unbroken_run(alloy_file, unbroken, tmp_path, number, place, count, status, step):
+def test_resuming_equals_an_unbroken_run(
+    alloy_file, unbroken, tmp_path, number, place, count, status, step
+):
     words = ["train", alloy_file, "--out", tmp_path, "--config", unbroken / "config.yaml"]
-    done = subprocess.run([sys.executable, "-c", INTERRUPT, str(int(number)), place, str(count), *words])
+    done = subprocess.run(
+        [sys.executable, "-c", INTERRUPT, str(int(number)), place, str(count), *words]
+    )
     assert done.returncode == status
-    assert checkpoint.load_checkpoint(tmp_path / "checkpoint.pt")["trainer"]["position"]["step"] == step
+    assert (
+        checkpoint.load_checkpoint(tmp_path / "checkpoint.pt")["trainer"]["position"]["step"]
+        == step
+    )
     train(alloy_file, tmp_path, CONFIG, resume=True)
     assert_same(outcome(tmp_path)[:-1], outcome(unbroken)[:-1])
     assert outcome(tmp_path)[-1] == outcome(unbroken)[-1]
@@ -119,7 +128,9 @@ def test_resuming_equals_an_unbroken_run(alloy_file, unbroken, tmp_path, number,
 
 
 @pytest.mark.parametrize("failing", [2, 5])
-def test_a_full_disk_leaves_the_last_checkpoint_whole(alloy_file, unbroken, tmp_path, monkeypatch, failing):
+def test_a_full_disk_leaves_the_last_checkpoint_whole(
+    alloy_file, unbroken, tmp_path, monkeypatch, failing
+):
     write, calls = Path.write_bytes, []
 
     def full(path, content):
@@ -143,7 +154,12 @@ def test_a_run_is_changed_only_when_asked(alloy_file, unbroken):
         (alloy_file, CONFIG, {}, "already holds a run"),
         (frames[1:], CONFIG, {"resume": True}, "12 frames.* 11 frames"),
         (frames[::-1], CONFIG, {"resume": True}, "other data"),
-        (frames, replace(CONFIG, model=replace(SMALL, width=4)), {"resume": True}, "width was 8 and is 4"),
+        (
+            frames,
+            replace(CONFIG, model=replace(SMALL, width=4)),
+            {"resume": True},
+            "width was 8 and is 4",
+        ),
         ("missing.xyz", CONFIG, {"overwrite": True}, "not a file"),
     ]:
         with pytest.raises(InputError, match=words):
@@ -165,7 +181,9 @@ def test_damaged_and_newer_checkpoints(alloy_file, unbroken, tmp_path):
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
 @pytest.mark.parametrize("factor", [100.0, 1e30])
-def test_divergence_stops_the_run_and_keeps_the_best(alloy_file, tmp_path, monkeypatch, factor, optimizer):
+def test_divergence_stops_the_run_and_keeps_the_best(
+    alloy_file, tmp_path, monkeypatch, factor, optimizer
+):
     step = Trainer.step
 
     def exploding(self, batch):
@@ -181,8 +199,13 @@ def test_divergence_stops_the_run_and_keeps_the_best(alloy_file, tmp_path, monke
 
 def test_fine_tuning_with_frozen_parts(unbroken, tmp_path):
     start = load_potential(unbroken / "model.safetensors")
-    frames = [labelled(x, energy=x.get_potential_energy() - 100 * len(x), forces=x.get_forces()) for x in emt_frames(8, 3)]
-    config = TrainConfig(epochs=2, init=str(unbroken / "model.safetensors"), freeze=["embedding", r"layers\.0"])
+    frames = [
+        labelled(x, energy=x.get_potential_energy() - 100 * len(x), forces=x.get_forces())
+        for x in emt_frames(8, 3)
+    ]
+    config = TrainConfig(
+        epochs=2, init=str(unbroken / "model.safetensors"), freeze=["embedding", r"layers\.0"]
+    )
     tuned = train(frames, tmp_path, config)
     for (name, a), b in zip(start.named_parameters(), tuned.parameters(), strict=True):
         assert torch.equal(a, b.cpu()) == name.startswith(("embedding", "layers.0"))

@@ -1,0 +1,168 @@
+"""Whole training runs that differ in the optimizer alone, remembered in a file."""
+
+import json
+import math
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from bench import peers
+from mlip_muon import make_plan
+from mlip_muon.data import Dataset, Graph, statistics
+from mlip_muon.potential import ModelConfig, Potential
+from mlip_muon.training import TrainConfig, setup
+from mlip_muon.training.distributed import Team
+from mlip_muon.training.loop import Trainer, make_optimizer
+from mlip_muon.training.metrics import as_metrics, error_sums, predictions
+from mlip_muon.training.objective import Objective
+
+FILES = {
+    "acac": ("acac/train_300K.xyz", "acac/test_MD_300K.xyz"),
+    "si": ("si/train.xyz", "si/test.xyz"),
+}
+
+
+class Job(NamedTuple):
+    model: str
+    data: str
+    width: int
+    batch_size: int
+    epochs: int
+    optimizer: str
+    lr: float
+    seed: int
+
+
+class NequIP(Potential):
+    """NequIP's own network, behind the interface that our trainer drives."""
+
+    def __init__(self, config: ModelConfig, *constants: Any) -> None:
+        super().__init__(config, *constants)
+        del self.embedding, self.layers, self.readout
+        options = {"seed": torch.initial_seed(), "avg_num_neighbors": self.neighbours.item()}
+        self.network = peers.nequip_like(config, self.elements, **options).model.func
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32
+
+    def atom_energies(self, graph: Graph) -> Tensor:
+        types = (graph.numbers.unsqueeze(1) == self.numbers).int().argmax(1)
+        inputs = {
+            "atom_types": types,
+            "edge_index": torch.cat([graph.pairs, graph.pairs.flip(1)]).T,
+            "edge_vectors": torch.cat([graph.vectors, -graph.vectors]),
+        }
+        return self.network(inputs)["atomic_energy"].flatten() * self.scale + self.shifts[types]
+
+
+def nequip_muon(model: nn.Module, lr: float) -> torch.optim.Optimizer:
+    """On our potential, whose names NequIP does not know, it is given the same kinds of block."""
+    from nequip.model import MuonParamGroups
+    from nequip.train import MuonWithAuxAdam
+
+    groups = MuonParamGroups(model, {"lr": lr}, {"lr": 0.3 * lr})
+    if not isinstance(model, NequIP):
+        plan = make_plan(model)
+        owners = [model.get_submodule(e.name.removesuffix(".weight")) for e in plan if e.blocks]
+        groups[0]["params"] = [owner.weight for owner in owners]
+        groups[0]["e3nn_reshaping"] = dict(enumerate(owner.weight_index_slices for owner in owners))
+        groups[1]["params"] = [model.get_parameter(e.name) for e in plan if not e.blocks]
+    return MuonWithAuxAdam(groups)
+
+
+def heavyball_soap(model: nn.Module, lr: float) -> torch.optim.Optimizer:
+    """It cannot see blocks, so it is given a 2-D view of each."""
+    import heavyball
+
+    views = []
+    for entry in make_plan(model):
+        p = model.get_parameter(entry.name)
+        cuts = [(b.offset, b.shape[1:]) for b in entry.blocks] or [(0, p.shape)]
+        views += [(p, slice(at, at + math.prod(shape)), shape) for at, shape in cuts]
+    params = [nn.Parameter(p.detach().view(-1)[where].view(shape)) for p, where, shape in views]
+    optimizer = heavyball.SOAP(params, lr=lr, weight_decay=0.0)
+
+    def hand_over(*_: Any) -> None:
+        for param, (p, where, shape) in zip(params, views, strict=True):
+            param.grad = p.grad.view(-1)[where].view(shape).clone()
+        model.zero_grad()
+
+    optimizer.register_step_pre_hook(hand_over)
+    return optimizer
+
+
+PEERS = {"nequip-muon": nequip_muon, "heavyball-soap": heavyball_soap}
+
+
+class Runs:
+    """`runs[job]` trains, unless the file already holds the result."""
+
+    def __init__(self, path: Path, data: Path, device: torch.device) -> None:
+        self.path, self.data, self.device = path, data, device
+        rows = map(json.loads, path.read_text().splitlines()) if path.exists() else ()
+        self.results = {Job(*(row[key] for key in Job._fields)): row for row in rows}
+        self._datasets: dict[str, list[Dataset]] = {}
+        self._objectives: dict[Any, Objective] = {}
+
+    def __getitem__(self, job: Job) -> dict[str, Any]:
+        if job not in self.results:
+            self.results[job] = row = job._asdict() | self._train(job)
+            with self.path.open("a") as file:
+                print(json.dumps(row), file=file)
+            print(*job, f"-> {row['validation']} meV/Å in {row['seconds']} s", flush=True)
+        return self.results[job]
+
+    def _train(self, job: Job) -> dict[str, Any]:
+        options = {key: getattr(job, key) for key in ("epochs", "batch_size", "seed", "lr")}
+        rule = "adamw" if job.optimizer in PEERS else job.optimizer
+        config = TrainConfig(optimizer=rule, model=ModelConfig(width=job.width), **options)
+        if job.data not in self._datasets:
+            self._datasets[job.data] = [
+                Dataset(self.data / x, config.model.cutoff) for x in FILES[job.data]
+            ]
+        dataset, test = self._datasets[job.data]
+        kept, held = setup.split(dataset, TrainConfig())
+        torch.manual_seed(job.seed)
+        fresh = (Potential if job.model == "ours" else NequIP)(
+            config.model, *statistics(dataset, kept)
+        )
+        if job[:3] not in self._objectives:  # compiled once, for all optimizers
+            fresh = fresh.fuse() if job.model == "ours" else fresh
+            self._objectives[job[:3]] = Objective(
+                fresh.to(self.device), compile=job.model == "ours"
+            )
+        objective = self._objectives[job[:3]]
+        model = objective.model
+        model.load_state_dict(fresh.state_dict())
+        optimizer = (
+            PEERS[job.optimizer](model, job.lr)
+            if job.optimizer in PEERS
+            else make_optimizer(model, config)
+        )
+        trainer = Trainer(objective, optimizer, dataset, kept, config, Team(self.device))
+
+        def error(frames: Dataset, indices: np.ndarray) -> float | None:
+            value = as_metrics(0, error_sums(predictions(trainer.averaged, frames, indices)))[
+                "forces_rmse"
+            ]
+            return round(1e3 * value, 2) if math.isfinite(value) else None
+
+        durations, curve = [], []
+        for epoch in range(1, job.epochs + 1):
+            start = time.perf_counter()
+            for _ in trainer.epoch():
+                durations.append(time.perf_counter() - start)
+                start = time.perf_counter()
+            trainer.close_epoch()
+            if epoch % math.ceil(job.epochs / 8) == 0 or epoch == job.epochs:
+                curve.append([len(durations), error(dataset, held)])
+        # Steps that compile are counted as ordinary ones.
+        usual = np.median(durations)
+        seconds = sum(usual if x > max(1, 20 * usual) else x for x in durations)
+        errors = {"validation": curve[-1][1], "test": error(test, np.arange(len(test)))}
+        return errors | {"steps": len(durations), "seconds": round(seconds, 1), "curve": curve}

@@ -1,0 +1,155 @@
+"""Force error against steps and time: our rules at their defaults, the others at their best rates.
+
+Each point is a whole run, with its own warm-up and decay. Run it again to resume.
+"""
+
+import argparse
+import inspect
+import math
+from itertools import product
+from pathlib import Path
+from statistics import mean, stdev
+
+from bench.runs import FILES, Job, Runs
+from bench.timing import print_row, set_up
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
+
+from mlip_muon import SOAP, Muon
+
+OURS = {
+    name: inspect.signature(cls).parameters["lr"].default
+    for name, cls in [("soap", SOAP), ("muon", Muon)]
+}
+FIRST_GUESSES = {"adamw": 0.04, "nequip-muon": 0.16, "heavyball-soap": 0.04}
+FRACTIONS = (12, 8, 6, 4, 3, 2, 1)  # of the schedule, for the search of the shortest
+
+
+def tuned(runs: Runs, job: Job) -> Job:
+    """Double and halve the rate until the best on validation data has a worse one on each side."""
+
+    def error(power: int) -> float:
+        return runs[job._replace(lr=job.lr * 2**power)]["validation"] or math.inf
+
+    best = 0
+    while (better := min((best, best - 1, best + 1), key=error)) != best:
+        best = better
+    return job._replace(lr=job.lr * 2**best)
+
+
+def summary(runs: Runs, job: Job, seeds: int) -> dict[str, float]:
+    rows = [runs[job._replace(seed=seed)] for seed in range(seeds)]
+    errors = [row["test"] or math.inf for row in rows]
+    spread = stdev(errors) if seeds > 1 and math.isfinite(sum(errors)) else math.nan
+    found = {"error": mean(errors), "spread": spread, "steps": rows[0]["steps"], "lr": job.lr}
+    return found | {"seconds": mean(row["seconds"] for row in rows), "epochs": job.epochs}
+
+
+def compare(
+    runs: Runs, base: Job, options: argparse.Namespace
+) -> dict[str, list[dict[str, float]]]:
+    """For each optimizer, the runs that were needed: the whole schedule comes last."""
+    points = {}
+    for name in options.peers:
+        job = tuned(runs, base._replace(optimizer=name, lr=FIRST_GUESSES[name]))
+        points[name] = [summary(runs, job, options.seeds)]
+    for name in options.rules:
+        job, points[name] = base._replace(optimizer=name, lr=OURS[name]), []
+        for epochs in sorted({max(1, base.epochs // n) for n in FRACTIONS}):
+            reached = any(x["error"] <= points["adamw"][0]["error"] for x in points[name])
+            if not reached or epochs == base.epochs:
+                points[name].append(summary(runs, job._replace(epochs=epochs), options.seeds))
+    return points
+
+
+def report(title: str, points: dict[str, list[dict[str, float]]]) -> None:
+    goal = points["adamw"][0]
+    for name, found in points.items():
+        whole, gain = found[-1], "-"
+        if name in OURS:
+            first = next((x for x in found if x["error"] <= goal["error"]), None)
+            ratios = (
+                [f"1/{goal[key] / first[key]:.1f}" for key in ("steps", "seconds")]
+                if first
+                else ["never"]
+            )
+            gain = ", ".join(ratios)
+        print_row(
+            title,
+            name,
+            whole["lr"],
+            f"{whole['error']:.1f} ± {whole['spread']:.1f}",
+            f"{whole['seconds']:.0f}",
+            gain,
+        )
+
+
+def plot(results: dict[Job, dict[str, list[dict[str, float]]]], key: str, path: Path) -> None:
+    cases = sorted({job[:2] for job in results})
+    figure = Figure(figsize=(4.6 * len(cases), 3.6), layout="constrained")
+    for axes, case in zip(figure.subplots(1, len(cases), squeeze=False)[0], cases, strict=True):
+        schedules = [points for job, points in results.items() if job[:2] == case]
+        for name in schedules[0]:
+            rows = sorted(
+                {(x[key], x["error"], x["spread"]) for points in schedules for x in points[name]}
+            )
+            axes.errorbar(
+                *zip(*rows, strict=True),
+                marker="o",
+                label=f"{name}, {'default' if name in OURS else 'tuned'}",
+            )
+        axes.set(
+            xscale="log",
+            yscale="log",
+            xlabel=f"{key} of a whole run",
+            ylabel="test force RMSE (meV/Å)",
+        )
+        axes.set_title("model: {}, data: {}".format(*case))
+        for axis in axes.xaxis, axes.yaxis:
+            axis.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
+            axis.set(major_formatter="{x:g}", minor_formatter="")
+        axes.legend()
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="Holds acac/ and si/; see docs/benchmarks.md.")
+    parser.add_argument("--out", type=Path, default=Path("run-convergence"))
+    parser.add_argument(
+        "--models", nargs="+", choices=["ours", "nequip"], default=["ours", "nequip"]
+    )
+    parser.add_argument("--data", nargs="+", choices=FILES, default=list(FILES))
+    parser.add_argument("--peers", nargs="+", choices=FIRST_GUESSES, default=list(FIRST_GUESSES))
+    parser.add_argument("--rules", nargs="+", choices=OURS, default=list(OURS))
+    parser.add_argument("--epochs", nargs="+", type=int, help="The schedules.")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--width", type=int, default=32)
+    parser.add_argument("--batch-size", type=int, default=4)
+    parser.add_argument(
+        "--sensitivity", action="store_true", help="Also a third and three times our rates."
+    )
+    parser.add_argument("--quick", action="store_true", help="Our model, acetylacetone, one seed.")
+    options = set_up(parser)
+    if options.quick:
+        vars(options).update(models=["ours"], data=["acac"], peers=["adamw"], seeds=1, epochs=[12])
+    options.peers = list(dict.fromkeys(["adamw", *options.peers]))
+    options.out.mkdir(parents=True, exist_ok=True)
+    runs, results = Runs(options.out / "runs.jsonl", options.folder, options.device), {}
+    for model, data in product(options.models, options.data):
+        for epochs in options.epochs or ([12, 48] if model == "ours" else [6, 12]):
+            base = Job(model, data, options.width, options.batch_size, epochs, "", 0.0, 0)
+            results[base] = compare(runs, base, options)
+            for name, factor in product(options.rules, (1 / 3, 3) if options.sensitivity else ()):
+                runs[base._replace(optimizer=name, lr=round(OURS[name] * factor, 6))]
+    print_row(
+        "case", "optimizer", "rate", "test force RMSE, meV/Å", "seconds", "steps, time to AdamW's"
+    )
+    for job, points in results.items():
+        report(f"{job.model}, {job.data}, {job.epochs} epochs", points)
+    for key in "steps", "seconds":
+        plot(results, key, options.out / f"error_by_{key}.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,110 @@
+"""Atoms per second in training, beside NequIP at the same architecture and batches."""
+
+import argparse
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import cycle
+
+import ase.io
+import make_demo_data
+import numpy as np
+import torch
+from ase import Atoms
+from bench import peers
+from bench.timing import interleaved, print_row, seconds, set_up
+
+from mlip_muon.data import Dataset, statistics
+from mlip_muon.potential import Potential
+from mlip_muon.training import TrainConfig
+from mlip_muon.training.distributed import Team
+from mlip_muon.training.loop import Trainer, make_optimizer
+from mlip_muon.training.objective import Objective
+
+BATCHES = 6
+Step = Callable[[], object]
+
+
+def ours(
+    dataset: Dataset, batches: list[np.ndarray], config: TrainConfig, device: torch.device
+) -> tuple[Step, Step]:
+    """The trainer's whole step, with loading and weight averaging, and its optimizer's part."""
+    model = Potential(config.model, *statistics(dataset)).to(device)
+    if config.compile and device.type == "cpu":
+        model.fuse()
+    optimizer = make_optimizer(model, config)
+    trainer = Trainer(
+        Objective(model, config.compile), optimizer, dataset, batches[0], config, Team(device)
+    )
+    upcoming = cycle(batches)
+    return lambda: trainer.step(next(upcoming)), optimizer.step
+
+
+def nequip(
+    frames: list[Atoms], batches: list[np.ndarray], config: TrainConfig, device: torch.device
+) -> tuple[Step, Step]:
+    """NequIP at its quickest: batches ready on the device, fused AdamW, and no Lightning."""
+    elements = sorted({int(z) for atoms in frames for z in atoms.numbers})
+    mode = "compile" if config.compile else "eager"
+    model = peers.timing_peer(config.model, elements, compile_mode=mode).to(device).train()
+    ready = [
+        peers.nequip_batch([frames[k] for k in b], elements, config.model.cutoff) for b in batches
+    ]
+    upcoming = cycle([{key: x.to(device) for key, x in batch.items()} for batch in ready])
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+
+    def step() -> None:
+        batch = next(upcoming)
+        out = model(dict(batch))
+        optimizer.zero_grad()
+        keys = [key for key in ("total_energy", "forces", "stress") if key in batch]
+        sum((out[key] - batch[key]).abs().mean() for key in keys).backward()
+        optimizer.step()
+
+    return step, optimizer.step
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", nargs="?", help="By default, generated Cu₃Au cells.")
+    parser.add_argument("--batch-size", type=int, default=TrainConfig.batch_size)
+    parser.add_argument(
+        "--modes", nargs="+", choices=["eager", "compiled"], default=["eager", "compiled"]
+    )
+    parser.add_argument("--rounds", type=int, default=7)
+    options = set_up(parser)
+    count, config = BATCHES * options.batch_size, TrainConfig(lr=1e-4)
+    frames = (
+        ase.io.read(options.data, f":{count}")
+        if options.data
+        else list(make_demo_data.frames(count))
+    )
+    dataset = Dataset(frames, config.model.cutoff)
+    batches = dataset.partition(np.arange(len(frames)), options.batch_size)
+
+    contenders = {}
+    for mode in options.modes:
+        config = replace(config, compile=mode == "compiled")
+        contenders[f"NequIP, {mode}"] = nequip(frames, batches, config, options.device)
+        for rule in "muon", "soap":
+            contenders[f"ours, {rule}, {mode}"] = ours(
+                dataset, batches, replace(config, optimizer=rule), options.device
+            )
+    first = {
+        name: seconds(step, len(batches)) * len(batches) for name, (step, _) in contenders.items()
+    }
+    timed = {name: step for name, (step, _) in contenders.items()}
+    timed |= {f"{name} alone": part for name, (_, part) in contenders.items()}
+    timed["loading"] = lambda: dataset.batch(batches[0])
+    timings = interleaved(timed, options.rounds, lambda name: len(batches))
+
+    atoms = dataset.records["atoms"].sum() / len(batches)
+    print_row("contender", "ms a step", "atoms/s", "optimizer", "loading", "first pass, s")
+    for name in contenders:
+        time = timings[name].median
+        loading = f"{timings['loading'].median / time:.1%}" if name.startswith("ours") else "-"
+        share = f"{timings[f'{name} alone'].median / time:.0%}"
+        print_row(name, timings[name], f"{atoms / time:.0f}", share, loading, f"{first[name]:.0f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,91 @@
+import pytest
+import torch
+from torch import nn
+
+from mlip_muon import SOAP
+from mlip_muon.optim import buckets
+from tests.optim import reference
+from tests.optim.reference import assert_same, run, set_gradients, weights, zoo, zoo_blocks
+
+OPTIONS = {"lr": 0.05, "momentum": 0.8, "beta2": 0.7, "eps": 1e-4, "refresh": 3}
+
+
+def soap(weight, grads, max_side, orthogonalize, lr, momentum, beta2, eps, refresh):
+    """One block, unpadded, in the orientation in which it is stored."""
+    bases = [torch.eye(n, dtype=weight.dtype) for n in weight.shape]
+    covariances = [0 * basis for basis in bases]
+    first, second = 0 * weight, 0 * weight
+    for step, grad in enumerate(grads):
+        left, right = bases
+        first = momentum * first + (1 - momentum) * grad
+        second = beta2 * second + (1 - beta2) * (left.T @ grad @ right) ** 2
+        ahead = left.T @ (momentum * first + (1 - momentum) * grad) @ right
+        update = left @ (ahead / (second.sqrt() + eps * second.max().sqrt())) @ right.T
+        update = reference.newton_schulz(update) if orthogonalize else update
+        weight = weight - lr * 0.2 * update / update.square().mean().sqrt()
+        for axis, g in enumerate([grad, grad.T]):
+            covariances[axis] = covariance = beta2 * covariances[axis] + (1 - beta2) * g @ g.T
+            if len(g) <= max_side and (step < refresh or step % refresh == 0):
+                values = (bases[axis].T @ covariance @ bases[axis]).diag()
+                order = values.argsort(descending=True)
+                shifted = covariance @ bases[axis] + 1e-5 * values.max() * bases[axis]
+                bases[axis] = torch.linalg.qr(shifted[:, order]).Q
+                second = second.index_select(axis, order)
+    return weight
+
+
+@pytest.mark.parametrize("orthogonalize", [False, True])
+@pytest.mark.parametrize("max_side", [1, 8, 99])
+def test_it_equals_the_per_block_version(max_side, orthogonalize):
+    model = zoo(torch.float64)
+    optimizer = SOAP(model, max_side=max_side, orthogonalize=orthogonalize, **OPTIONS)
+    start, history = zoo_blocks(weights(model)), []
+    for seed in range(8):
+        run(model, optimizer, [seed])
+        history.append(zoo_blocks({name: p.grad for name, p in model.named_parameters()}))
+    expected = [
+        soap(w, g, max_side, orthogonalize, **OPTIONS)
+        for w, *g in zip(start, *history, strict=True)
+    ]
+    torch.testing.assert_close(zoo_blocks(weights(model)), expected, atol=1e-6, rtol=0)
+
+
+def test_a_constant_gradient_is_followed_along_its_polar_factor():
+    """In its own singular basis the gradient is diagonal, and Adam makes each entry ±1."""
+    layer = nn.Linear(4, 6, bias=False).double()
+    u, _, vt = torch.linalg.svd(torch.randn(6, 4, dtype=torch.float64), full_matrices=False)
+    layer.weight.grad = u * torch.tensor([8, 4, 2, 1]) @ vt
+    optimizer = SOAP(layer, lr=1.0, beta2=0.5, refresh=1)
+    for _ in range(80):
+        before = layer.weight.clone()
+        optimizer.step()
+    torch.testing.assert_close(before - layer.weight, 0.2 * 6**0.5 * u @ vt, atol=1e-3, rtol=0)
+
+
+def test_the_state_moves_between_bucketings(monkeypatch):
+    model, other = zoo(torch.float64), zoo(torch.float64)
+    optimizer = SOAP(model, **OPTIONS)
+    run(model, optimizer, range(4))
+    monkeypatch.setattr(buckets, "CPU_COSTS", buckets.CostModel(0, 99))
+    other.load_state_dict(model.state_dict())
+    resumed = SOAP(other)
+    resumed.load_state_dict(optimizer.state_dict())
+    run(model, optimizer, range(4, 9))
+    run(other, resumed, range(4, 9))
+    torch.testing.assert_close(weights(other), weights(model))
+
+
+def test_a_long_side_takes_no_square_of_memory():
+    layer = nn.Linear(16, 5000, bias=False)
+    optimizer = SOAP(layer)
+    run(layer, optimizer, [0])
+    assert sum(x.numel() for x in optimizer.state[layer.weight].values()) == 2 * 80000 + 2 * 16**2
+
+
+def test_a_gradient_whose_square_overflows_is_skipped():
+    model = zoo()
+    optimizer, before = SOAP(model), weights(model)
+    set_gradients(model, 0, 1e25)
+    optimizer.step()
+    assert optimizer.skipped_steps == 1
+    assert_same(weights(model), before)
