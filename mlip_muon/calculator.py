@@ -65,8 +65,8 @@ class PotentialCalculator(Calculator):
             )
             if compile or moved or dtype not in (None, header["dtype"]):
                 raise InputError(
-                    f"{model} is fixed to {header['dtype']} on {header['device']}. To change the dtype "
-                    "or device, or to compile, load the model.safetensors."
+                    f"{model} is fixed to {header['dtype']} on {header['device']}. To change the "
+                    "dtype or device, or to compile, load the model.safetensors."
                 )
         else:
             model = copy.deepcopy(model) if isinstance(model, Potential) else load_potential(model)

@@ -53,7 +53,7 @@ def main() -> None:
             for name, each in steps.items()
         }
         for name, timing in interleaved(
-            steps, options.rounds, lambda _, n=len(atoms): 1 + 500 // n
+            steps, options.rounds, lambda _, n=cells: 1 + 64 // n**3
         ).items():
             print_row(len(atoms), name, timing, f"{1 / timing.median:.3g}", peaks[name] >> 20)
 

@@ -144,7 +144,7 @@ def main() -> None:
             ratios = [times["nequip"] / times[name] for times in results]
             mean = statistics.geometric_mean(ratios)
             print(
-                f"{name}: {mean:.1f} times as fast as NequIP's (geometric mean), at least {min(ratios):.1f}"
+                f"{name}: {mean:.1f}× NequIP's speed (geometric mean), at least {min(ratios):.1f}×"
             )
 
 

@@ -121,6 +121,25 @@ def test_the_gpus_choices_on_the_cpu(monkeypatch):
     assert_similar_change(weights(model), weights(exact), 0.1)
 
 
+class WithoutDeviceGuard(torch.overrides.TorchFunctionMode):
+    """These methods ask for CUDA's runtime, which a CPU build lacks. Their operators do not."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        name = getattr(func, "__name__", "")
+        if name in ("copy_", "contiguous", "__invert__"):
+            return getattr(torch.ops.aten, name.replace("__invert__", "bitwise_not"))(*args)
+        if name in ("__getitem__", "__setitem__") and args[0].is_cuda:
+            view, index = args[:2]
+            for axis, at in enumerate(index if isinstance(index, tuple) else [index]):
+                view = (
+                    view.unsqueeze(axis)
+                    if at is None
+                    else torch.ops.aten.slice(view, axis, at.start, at.stop)
+                )
+            return torch.ops.aten.copy_(view, args[2]) if args[2:] else view
+        return func(*args, **(kwargs or {}))
+
+
 @rules
 def test_a_fake_gpu_is_never_read_and_gets_no_more_kernels_for_more_blocks(cls, monkeypatch):
     """A fake tensor has no values: reading one back raises."""
@@ -128,7 +147,7 @@ def test_a_fake_gpu_is_never_read_and_gets_no_more_kernels_for_more_blocks(cls, 
     counts = []
     for copies in 2, 20:
         groups = cls(torch.nn.ModuleList(zoo() for _ in range(copies))).param_groups
-        with FakeTensorMode():
+        with FakeTensorMode(), WithoutDeviceGuard():
             for group in groups:
                 group["params"] = [torch.empty(p.shape, device="cuda") for p in group["params"]]
                 for p in group["params"]:

@@ -42,7 +42,7 @@ def check_elements(numbers: Sequence[int] | np.ndarray, known: Sequence[int]) ->
     if unseen := sorted(set(np.unique(numbers)) - set(known)):
         raise InputError(
             f"the model has not seen {', '.join(chemical_symbols[z] for z in unseen)}; it knows "
-            f"{', '.join(chemical_symbols[z] for z in known)}. Train one on data with every element."
+            f"{', '.join(chemical_symbols[z] for z in known)}. Train one on all the elements."
         )
 
 

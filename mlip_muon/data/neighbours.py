@@ -60,7 +60,7 @@ def find_pairs(atoms: Atoms, cutoff: float) -> tuple[np.ndarray, np.ndarray]:
 
 
 def checked_pairs(atoms: Atoms, cutoff: float) -> tuple[np.ndarray, np.ndarray]:
-    """`find_pairs`, for a frame that is within the limit on edges and has no overlapping atoms."""
+    """`find_pairs`, for a frame within the limit on edges and with no overlapping atoms."""
     check_edge_count(_rough_edges(atoms, cutoff), cutoff)
     pairs, vectors = find_pairs(atoms, cutoff)
     check_edge_count(2 * len(pairs), cutoff)
@@ -68,8 +68,8 @@ def checked_pairs(atoms: Atoms, cutoff: float) -> tuple[np.ndarray, np.ndarray]:
     if len(pairs) and lengths.min() < CLOSEST:
         first, second = pairs[lengths.argmin()] + 1
         raise InputError(
-            f"atoms {first} and {second} overlap, {lengths.min():.3g} Å apart. Remove the duplicate "
-            "atom or the frame, or check the unit of length."
+            f"atoms {first} and {second} overlap, {lengths.min():.3g} Å apart. Remove the "
+            "duplicate atom or the frame, or check the unit of length."
         )
     return pairs, vectors
 

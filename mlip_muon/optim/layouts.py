@@ -99,7 +99,7 @@ def _cuequivariance_linear(module: Any) -> dict[str, Layout]:
         return {}
     classes, size = module.weight.shape
     blocks = [
-        b._replace(shape=(classes, *b.shape[1:]), strides=(size, *b.strides[1:]))
+        b._replace(shape=(classes, *b.shape[1:]), strides=(size * (classes > 1), *b.strides[1:]))
         for b in join(_linear_paths(module))
     ]
     return {"weight": Layout("equivariant linear map", blocks)}

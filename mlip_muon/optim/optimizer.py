@@ -45,8 +45,8 @@ class BlockOptimizer(torch.optim.Optimizer):
         super().__init__(param_groups(params) if isinstance(params, nn.Module) else params, shared)  # type: ignore[arg-type]
         if not any(group["use_muon"] for group in self.param_groups):
             raise ValueError(
-                f"None of the parameters is a matrix. Give {type(self).__name__} the model in place "
-                "of its parameters, so that it can find the blocks inside flat weights."
+                f"None of the parameters is a matrix. Give {type(self).__name__} the model in "
+                "place of its parameters, so that it can find the blocks inside flat weights."
             )
         if compile:
             require_compiler(self.param_groups[0]["params"][0].device)
@@ -211,7 +211,7 @@ class BlockOptimizer(torch.optim.Optimizer):
             self._advance = torch.compile(function, fullgraph=True, dynamic=False)
 
     def _adopt(self, rule: Rule) -> None:
-        """Copy state that was loaded or replaced into the rule's tensors, which keep their place."""
+        """Copy loaded or replaced state into the rule's tensors, which keep their place."""
         for p, own in zip(rule.params, rule.state, strict=True):
             public = self.state.get(p)
             if public:

@@ -28,7 +28,7 @@ def type_names(module: nn.Module) -> list[str]:
     if isinstance(module, torch.jit.RecursiveScriptModule):
         cls = getattr(module._concrete_type, "py_class", None)
     if cls is None:  # loaded from a file, so only the name is left
-        name = module._c.qualified_name.removeprefix("__torch__.")  # type: ignore[union-attr]
+        name = module._c.qualified_name.removeprefix("__torch__.")  # type: ignore
         return [re.sub(r"___torch_mangle_\d+\.", "", name)]
     return [type_name(base) for base in cls.__mro__]
 

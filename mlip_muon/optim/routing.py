@@ -101,9 +101,9 @@ def _collect(model: nn.Module) -> tuple[dict[Tensor, Layout], dict[Tensor, str]]
                 ):
                     layouts[p] = _without_vectors(described[name])
     unknown = {p: owner for p, owner in owners.items() if p not in layouts}
-    for p, owner in unknown.items():
+    for x, owner in unknown.items():
         reason = f"no layout for {owner.rpartition('.')[2]}"
-        layouts[p] = Layout(reason, blocks_by_shape(p), on_request=True, decay=is_wide(p))
+        layouts[x] = Layout(reason, blocks_by_shape(x), on_request=True, decay=is_wide(x))
     return layouts, unknown
 
 

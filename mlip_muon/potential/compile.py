@@ -20,6 +20,8 @@ from mlip_muon.data.graph import Graph
 # (a module's tensors by name, tensors whose first axis varies) -> tensors
 Function = Callable[[dict[str, Tensor], Sequence[Tensor]], Sequence[Tensor]]
 FAR = 100.0  # Å, past any cutoff
+# The compiler specialises on sizes 0 and 1, and on matrix products of up to 32 entries.
+SPARE_ATOMS = 32
 
 
 def tensors_of(module: nn.Module) -> dict[str, Tensor]:
@@ -37,7 +39,7 @@ def trace(function: Function, fixed: dict[str, Tensor], sized: Sequence[Tensor])
     def flat(*inputs: Tensor) -> tuple[Tensor, ...]:
         return tuple(function(dict(zip(fixed, inputs, strict=False)), inputs[len(fixed) :]))
 
-    table = get_decompositions([torch.ops.aten.silu_backward])
+    table: Any = get_decompositions([torch.ops.aten.silu_backward])
     module = make_fx(flat, table, tracing_mode="symbolic")(*fakes)
     module.graph.eliminate_dead_code()
     module.recompile()
@@ -58,20 +60,17 @@ class Compiled:
         for x in sized:
             torch._dynamo.maybe_mark_dynamic(x, 0)
         # Sizes that happen to be equal in the first batch must not be taken for one size.
-        with (
-            torch.no_grad(),
-            shape_config.patch(use_duck_shape=False),
-            torch._dynamo.config.patch(specialize_float=True),
-        ):  # type: ignore[attr-defined]
+        unrelated = shape_config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
+        with torch.no_grad(), unrelated, torch._dynamo.config.patch(specialize_float=True):
             return self._compiled(*fixed.values(), *sized)
 
 
 def with_spare_frame(graph: Graph) -> Graph:
-    """Add a frame of two atoms and two pairs out of range: the compiler specialises on 0 and 1."""
+    """Add a frame of lone atoms, and two pairs out of range."""
     atoms, frames = graph.numbers.shape[0], graph.volumes.shape[0]
     spare = Graph(
-        graph.numbers[:1].expand(2),
-        graph.frames.new_full([2], frames),
+        graph.numbers[:1].expand(SPARE_ATOMS),
+        graph.frames.new_full([SPARE_ATOMS], frames),
         graph.pairs.new_full([2, 2], atoms),
         graph.vectors.new_full([2, 3], FAR),
         graph.volumes.new_ones(1),

@@ -144,7 +144,7 @@ def _verify(exported: Exported, model: Potential) -> None:
         inputs = _example(model, atoms, pairs)
         expected = one_frame(model, tensors_of(model), inputs)
         shifts = (model.shifts * (inputs[0][:, None] == model.numbers)).sum(1)
-        offsets = (shifts.sum(), 0, 0, shifts)  # which would hide an error in what was learned
+        offsets: Any = (shifts.sum(), 0, 0, shifts)  # which would hide an error in the rest
         names = ("energy", "forces", "stress", "energies")
         for name, found, wanted, offset in zip(
             names, exported(*inputs), expected, offsets, strict=True

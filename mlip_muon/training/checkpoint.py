@@ -48,8 +48,8 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
         ValueError,
     ):
         raise InputError(
-            f"{path} is damaged, or is not a checkpoint. Restore it from a copy, or start a new run "
-            "from this one's best model with --init."
+            f"{path} is damaged, or is not a checkpoint. Restore it from a copy, or start a new "
+            "run from this one's best model with --init."
         ) from None
     return content
 
@@ -75,6 +75,6 @@ def check_same_data(checkpoint: dict[str, Any], data: dict[str, Any]) -> None:
             for x in (checkpoint["data"], data)
         )
         raise InputError(
-            f"cannot resume with other data: the run had {before}, and this is {now}. Give the same "
-            "files in the same order, or start a new run from its model with --init."
+            f"cannot resume with other data: the run had {before}, and this is {now}. Give the "
+            "same files in the same order, or start a new run from its model with --init."
         )

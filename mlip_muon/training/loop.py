@@ -61,10 +61,8 @@ class Trainer:
         self.position = Position()
         # This epoch's sum of the loss, and its steps that were skipped. They stay on the device.
         self.tally = torch.zeros(2, dtype=torch.float64, device=team.device)
-        self._weights, self._average = (
-            list(self.model.parameters()),
-            list(self.averaged.parameters()),
-        )
+        self._weights: list[Tensor] = list(self.model.parameters())
+        self._average: list[Tensor] = list(self.averaged.parameters())
 
     def epoch(self) -> Iterator[float]:
         """Take the rest of this epoch's steps, and yield the run's progress after each."""

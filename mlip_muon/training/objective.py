@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from mlip_muon.data.graph import Graph, Labels
-from mlip_muon.potential.compile import Compiled, tensors_of, with_spare_frame
+from mlip_muon.potential.compile import SPARE_ATOMS, Compiled, tensors_of, with_spare_frame
 from mlip_muon.potential.model import Potential
 from mlip_muon.training.loss import loss
 
@@ -26,11 +26,11 @@ class Objective(nn.Module):
     def forward(self, graph: Graph, labels: Labels, weights: Tensor) -> Tensor:
         if self._compiled is None:
             return loss(self.model(graph), graph, labels, weights)
-        if min(len(graph.volumes), len(graph.pairs)) < 2:
+        if min(len(graph.volumes), len(graph.pairs)) < 2 or len(graph.numbers) <= SPARE_ATOMS:
             graph = with_spare_frame(graph)
             spare = (
                 x.new_full((n, *x.shape[1:]), torch.nan)
-                for x, n in zip(labels, (1, 2, 1), strict=True)
+                for x, n in zip(labels, (1, SPARE_ATOMS, 1), strict=True)
             )
             labels = Labels(*map(torch.cat, zip(labels, spare, strict=True)))
         value, *grads = self._compiled(self._tensors | {"weights": weights}, [*graph, *labels])

@@ -129,13 +129,15 @@ def test_labels_in_a_databases_own_fields(tmp_path):
 
 
 def vasprun(steps):
-    structure = """<crystal><varray name="basis"><v>4 0 0</v><v>0 4 0</v><v>0 0 4</v></varray></crystal>
+    structure = """<crystal>
+<varray name="basis"><v>4 0 0</v><v>0 4 0</v><v>0 0 4</v></varray></crystal>
 <varray name="positions"><v>0 0 0</v></varray></structure>"""
     energy = '<energy><i name="e_fr_energy">-1.5</i><i name="e_0_energy">-1.25</i></energy>'
     step = f"""<calculation>\n<scstep>{energy}</scstep><structure>{structure}
 <varray name="forces"><v>0.5 0 0</v></varray>
 <varray name="stress"><v>10 0 0</v><v>0 10 0</v><v>0 0 10</v></varray>{energy}</calculation>\n"""
-    return f"""<?xml version="1.0"?>\n<modeling><kpoints><varray name="kpointlist"><v>0 0 0</v></varray>
+    return f"""<?xml version="1.0"?>\n<modeling><kpoints>
+<varray name="kpointlist"><v>0 0 0</v></varray>
 <varray name="weights"><v>1</v></varray></kpoints>
 <atominfo><array name="atoms"><set><rc><c>Cu</c><c>1</c></rc></set></array></atominfo>
 <structure name="initialpos">{structure}\n{step * steps}</modeling>\n"""
@@ -163,7 +165,7 @@ def test_units(unit, factor):
 
 def test_a_key_settles_a_disagreement(saved):
     path = saved(xyz(energy="REF_energy", extra="energy=7"))
-    with pytest.raises(InputError, match="energy and REF_energy disagree.*--energy-key"):
+    with pytest.raises(InputError, match=r"energy and REF_energy disagree.*--energy-key"):
         assert_reads(path)
     assert_reads(path, energy_key="REF_energy")
     with pytest.raises(InputError, match="Did you mean REF_energy"):
@@ -230,7 +232,7 @@ def test_a_shared_calculator_is_refused():
     for atoms in frames:
         atoms.calc = calculator
         atoms.get_forces()
-    with pytest.raises(InputError, match="frame 1: .*another structure"):
+    with pytest.raises(InputError, match=r"frame 1: .*another structure"):
         summarise(frames, ReadConfig())
 
 

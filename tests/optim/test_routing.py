@@ -167,7 +167,7 @@ class Mixer(nn.Module):
 
 def test_an_unknown_layer_warns_until_it_has_a_layout(monkeypatch):
     monkeypatch.setattr(layouts, "_REGISTRY", list(layouts._REGISTRY))
-    with pytest.warns(UserWarning, match="table .*Mixer.*register_layout"):
+    with pytest.warns(UserWarning, match=r"table .*Mixer.*register_layout"):
         assert rules(make_plan(Mixer())) == {"table": "adamw"}
     block = Block(0, (2, 32, 32), (1024, 32, 1))
     register_layout(Mixer, lambda module: {"table": Layout("mixer", [block])})
@@ -197,7 +197,7 @@ def test_bare_parameters_never_fall_back_in_silence():
         pytest.raises(ValueError, match="None of"),
     ):
         Muon(flat.parameters())
-    with pytest.raises(ValueError, match="weight, of shape .* is not a matrix"):
+    with pytest.raises(ValueError, match=r"weight, of shape .* is not a matrix"):
         Muon([{"params": flat.named_parameters(), "use_muon": True}])
     with pytest.raises(ValueError, match="has no matrix"):
         Muon([{"params": [], "use_muon": True}])

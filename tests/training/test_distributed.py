@@ -22,7 +22,8 @@ def patched(self, batch):
     hit = rank == "1" and self.position.step == 2
     if hit and fault == "signal":
         os.kill(os.getpid(), signal.SIGTERM)
-    hook = self.model.readout.weight.register_hook(lambda g: g * torch.nan if hit and fault == "nan" else g)
+    factor = torch.nan if hit and fault == "nan" else 1
+    hook = self.model.readout.weight.register_hook(lambda grad: grad * factor)
     step(self, batch)
     hook.remove()
     trail.append(torch.nn.utils.parameters_to_vector(self.model.parameters()))

@@ -192,7 +192,7 @@ def test_divergence_stops_the_run_and_keeps_the_best(
         step(self, batch)
 
     monkeypatch.setattr(Trainer, "step", exploding)
-    with pytest.raises(InputError, match="diverged in epoch 3.*--lr"):
+    with pytest.raises(InputError, match=r"diverged in epoch 3.*--lr"):
         train(alloy_file, tmp_path, replace(CONFIG, optimizer=optimizer))
     assert evaluate(load_potential(tmp_path / "model.safetensors"), alloy_file)["forces_rmse"] < 2
 
