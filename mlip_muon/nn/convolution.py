@@ -34,9 +34,10 @@ class Convolution(nn.Module):
         """[2 l1 + 1, 2 l2 + 1, 2 l3 + 1] for each path."""
         return [getattr(self, f"coupling_{k}") for k in range(len(self.paths))]
 
-    def fuse(self, dtype: torch.dtype) -> None:
-        """From now on, use a generated C++ kernel on the CPU. It needs a compiler."""
-        self.kernel = fused.build(self.paths, self.tables(), self.width, self.degrees[1], dtype)
+    def fuse(self, dtype: torch.dtype | None) -> None:
+        """From now on, use a generated C++ kernel for this dtype on the CPU; with None, stop."""
+        sizes = self.width, self.degrees[1]
+        self.kernel = fused.build(self.paths, self.tables(), *sizes, dtype) if dtype else None
 
     def forward(
         self, features: list[Tensor], harmonics: Tensor, weights: Tensor, pairs: Tensor

@@ -50,11 +50,8 @@ def route(
             None if layouts[p].blocks else f"is not a matrix ({layouts[p].reason})"
         )
 
-    # An empty `include` or `exclude` changes nothing, while an empty `only` is a mistake.
-    included = select(model, "include", _or_none(include), unfit) | select(
-        model, "only", only, unfit
-    )
-    excluded = select(model, "exclude", _or_none(exclude), frozen)
+    included = select(model, "include", include, unfit) | select(model, "only", only, unfit)
+    excluded = select(model, "exclude", exclude, frozen)
 
     routed = []
     for name, p in named_parameters(model).items():
@@ -80,10 +77,6 @@ def route(
         rule = "muon" if blocks else "adamw"
         routed.append((p, Entry(name, tuple(p.shape), rule, layout.decay, reason, blocks)))
     return routed
-
-
-def _or_none(selection: Selection) -> Selection:
-    return None if isinstance(selection, list | tuple) and not selection else selection
 
 
 def _collect(model: nn.Module) -> tuple[dict[Tensor, Layout], dict[Tensor, str]]:

@@ -88,6 +88,7 @@ def from_nequip(saved: dict[str, Any], groups: list[Group]) -> dict[str, Any]:
         if reshaping != new.get("e3nn_reshaping", {}):
             raise _refuse(f"group {index} had other blocks in e3nn_reshaping")
         options = {key: value for key, value in old.items() if key != "e3nn_reshaping"}
+        options |= {} if old["use_muon"] else {"lr_ratio": 1.0}  # its rate is its own
         converted.append(plain(options) | {"plan": new["plan"]})
     state = {
         index: {key: torch.as_tensor(value) for key, value in values.items()}

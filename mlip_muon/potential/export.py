@@ -96,6 +96,7 @@ def export(model: Potential, path: Path) -> None:
     module = _Standalone(model, example)
     with replacing(path) as scratch, warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # TorchScript's
+        warnings.filterwarnings("ignore", "The TorchScript type system")
         if path.suffix == ".pt":
             _write_script(module, scratch, json.dumps(header))
         else:

@@ -94,12 +94,13 @@ class Potential(nn.Module):
         shifts = (is_element * self.shifts).sum(-1) / is_element.sum(-1)  # 0 / 0 if unknown
         return learned * self.scale + shifts
 
-    def fuse(self) -> Self:
+    def fuse(self, enabled: bool = True) -> Self:
         """Use generated kernels for the convolutions on the CPU. They need a C++ compiler."""
-        require_compiler(torch.device("cpu"))
+        if enabled:
+            require_compiler(torch.device("cpu"))
         for module in self.modules():
             if isinstance(module, Convolution):
-                module.fuse(self.dtype)
+                module.fuse(self.dtype if enabled else None)
         return self
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

@@ -35,7 +35,7 @@ class TrainConfig(ReadConfig):
         model: The architecture.
     """
 
-    epochs: int = 20
+    epochs: int = 24
     batch_size: int = 4
     batch_edges: int | None = None
     seed: int = 0

@@ -204,4 +204,4 @@ class Run:
             plot_curve(self.history, directory.curve)
             plot_parity(predictions(self.best, trainer.dataset, self.held), directory.parity)
             logger.info("%s\nThe best model is %s.", error_table(errors), directory.model)
-        return self.best.requires_grad_(True)
+        return self.best.fuse(False).requires_grad_(True)

@@ -117,6 +117,21 @@ def test_wrappers_give_the_same_plan(tmp_path):
     Muon(inside).load_state_dict(Muon(model).state_dict())
 
 
+def test_a_sharded_parameter_is_refused_by_name(tmp_path):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    model = nn.Sequential(nn.Linear(4, 4))
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        shards = distribute_tensor(model[0].weight, init_device_mesh("cpu", (1,)), [Shard(0)])
+        model[0].weight = nn.Parameter(shards)
+        with pytest.raises(ValueError, match=r"0\.weight is sharded"):
+            Muon(model)
+    finally:
+        dist.destroy_process_group()
+
+
 def test_selectors():
     model, default = zoo(), matrices_of(zoo())
     for selector in "^dense", nn.Linear, {"type": "torch.nn.Linear"}, {"name": "dense.weight"}:
@@ -137,7 +152,7 @@ def test_selectors():
         ({"include": [{"name": "dense.bias"}]}, "dense.bias is not a matrix"),
         ({"include": ["("]}, "not a regular expression"),
         ({"include": [3]}, "3 is no selector"),
-        ({"only": []}, "only is empty"),
+        ({"include": []}, "include is empty"),
         ({"exclude": ["."]}, "No trainable matrix"),
     ],
 )
