@@ -1,5 +1,6 @@
 """Matrices as strided views of a parameter."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -26,6 +27,12 @@ class Block(NamedTuple):
         """One contiguous matrix, stored (input, output) or, if `transposed`, (output, input)."""
         strides = (0, 1, inputs) if transposed else (0, outputs, 1)
         return cls(offset, (1, inputs, outputs), strides)
+
+    def run(self) -> int:
+        """A length such that each matrix is made of aligned, contiguous runs of it."""
+        axes = list(zip(self.shape, self.strides, strict=True))
+        width = max((n for n, stride in axes[1:] if stride == 1), default=1)
+        return math.gcd(self.offset, width, *(stride for n, stride in axes if n > 1 and stride > 1))
 
     def positions(self) -> Tensor:
         """[count, inputs, outputs] indices into the flattened parameter."""

@@ -1,5 +1,6 @@
 """Sort matrices into a few padded batches. This is done once, before the first step."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import accumulate, combinations
@@ -123,17 +124,34 @@ class Buckets:
         sources = torch.cat([_sources(bucket, starts).flatten() for bucket in self.buckets])
         targets = sources.new_empty(starts[-1] + 1)
         targets[sources] = torch.arange(len(sources), device="cpu")
-        index = torch.int32 if len(sources) < 2**31 else torch.int64
-        self.sources, self.targets = sources.to(device, index), targets[:-1].to(device, index)
+        self.sources, self.targets = sources.to(device), targets[:-1].to(device)
+
+        # Runs of this many entries lie within one matrix, whose number `owners` gives.
+        self.run = math.gcd(*starts, *(b.run() for entry in entries for b in entry.blocks))
+        self.counts = [count for count, _, _ in self.shapes]
+        areas = [rows * cols for count, rows, cols in self.shapes for _ in range(count)]
+        ends = torch.tensor(areas, device="cpu").cumsum(0)
+        firsts = targets[: -1 : self.run].contiguous()
+        self.owners = torch.searchsorted(ends, firsts, right=True).to(device)
+
+    def has_gradient(self, flat: Tensor) -> list[Tensor]:
+        """[entries + 1] -> one [count, 1, 1] for each bucket: whether a matrix is not all zero.
+
+        It is for an element that the batch lacks. Its fading momentum, once normalised, would go
+        on taking steps of full size.
+        """
+        runs = flat[:-1].view(-1, self.run).abs().amax(1)
+        totals = flat.new_zeros(sum(self.counts)).index_add(0, self.owners, runs)
+        return list((totals > 0).view(-1, 1, 1).split(self.counts))
 
     def gather(self, flat: Tensor) -> list[Tensor]:
         """[entries + 1] -> one [count, rows, cols] for each bucket."""
-        parts = flat.index_select(0, self.sources).split(self.sizes)
+        parts = flat.take(self.sources).split(self.sizes)  # `index_select` would use one thread
         return [part.view(shape) for part, shape in zip(parts, self.shapes, strict=True)]
 
     def scatter(self, batches: Sequence[Tensor]) -> Tensor:
         """One [count, rows, cols] for each bucket -> [entries]."""
-        return torch.cat([batch.flatten() for batch in batches]).index_select(0, self.targets)
+        return torch.cat([batch.flatten() for batch in batches]).take(self.targets)
 
     def per_matrix(self, value: Callable[[int, int], float], like: Tensor) -> list[Tensor]:
         """`value(inputs, outputs)` as one [count, 1, 1] for each bucket."""

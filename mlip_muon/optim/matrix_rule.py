@@ -39,11 +39,3 @@ class MatrixRule(FlatRule):
             entry.name: torch.cat([parts[n] for n in sorted(parts)])
             for entry, parts in zip(self.entries, found, strict=True)
         }
-
-
-def has_gradient(grad: Tensor) -> Tensor:
-    """[count, rows, cols] -> [count, 1, 1]. False for an element that the batch lacks.
-
-    Its fading momentum, once normalised, would go on taking steps of full size.
-    """
-    return grad.abs().amax((1, 2), keepdim=True) > 0

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mlip_muon.optim.buckets import SCALES
-from mlip_muon.optim.matrix_rule import MatrixRule, has_gradient
+from mlip_muon.optim.matrix_rule import MatrixRule
 from mlip_muon.optim.newton_schulz import iterate, schedule, working_dtype
 from mlip_muon.optim.optimizer import BlockOptimizer, Params
 from mlip_muon.optim.plan import Entry
@@ -33,12 +33,14 @@ class MuonRule(MatrixRule):
                 grad * share if self.average else grad, direction, self.momentum
             )
         batches = zip(
-            self.buckets.gather(direction), self.buckets.gather(grad), self.scales, strict=True
+            self.buckets.gather(direction),
+            self.buckets.has_gradient(grad),
+            self.scales,
+            strict=True,
         )
         changes = [
-            iterate(x, self.quintics, self.working).to(self.dtype)
-            * (has_gradient(g) * scale * -self.lr)
-            for x, g, scale in batches
+            iterate(x, self.quintics, self.working).to(self.dtype) * (active * scale * -self.lr)
+            for x, active, scale in batches
         ]
         self.buffer[:-1] = self.buckets.scatter(changes)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mlip_muon.optim.buckets import SCALES, Bucket
-from mlip_muon.optim.matrix_rule import MatrixRule, has_gradient
+from mlip_muon.optim.matrix_rule import MatrixRule
 from mlip_muon.optim.newton_schulz import iterate, schedule, working_dtype
 from mlip_muon.optim.optimizer import BlockOptimizer, Params
 from mlip_muon.optim.plan import Entry
@@ -113,10 +113,15 @@ class SOAPRule(MatrixRule):
         self.velocity.lerp_(grad, ok * (1 - self.momentum))
         ahead = self.buckets.gather(torch.lerp(grad, self.velocity, self.momentum))
         changes = []
-        for stats, g, m, norm in zip(
-            self.statistics, self.buckets.gather(grad), ahead, self.norms, strict=True
+        for stats, g, present, m, norm in zip(
+            self.statistics,
+            self.buckets.gather(grad),
+            self.buckets.has_gradient(grad),
+            ahead,
+            self.norms,
+            strict=True,
         ):
-            active = has_gradient(g).to(self.dtype)
+            active = present.to(self.dtype)
             stats.observe(g, active * (1 - self.beta2))
             root = stats.second.sqrt()
             floor = self.eps * root.amax((1, 2), keepdim=True) + TINY

@@ -195,14 +195,17 @@ def test_a_changed_option_takes_effect():
     assert_same(weights(model), weights(other))
 
 
-@given(st.lists(st.integers(2, 30), min_size=2, max_size=12))
-def test_gathering_and_scattering_lose_nothing(widths):
-    model = EdgeMLP(widths)
+@given(st.lists(st.integers(2, 12), min_size=2, max_size=12), st.sampled_from([1, 4]))
+def test_gathering_and_scattering_lose_nothing(widths, unit):
+    model = EdgeMLP([unit * width for width in widths])
     layout = buckets.Buckets(list(Muon(model).plan), torch.device("cpu"))
     flat = torch.cat([model.weight.detach(), torch.zeros(1)])
     batches = layout.gather(flat)
     assert_same(layout.scatter(batches), flat[:-1])
     assert sum(batch.count_nonzero() for batch in batches) == len(model.weight)
+    sparse = flat * (torch.rand(len(flat)) < 0.01)
+    expected = [batch.ne(0).any((1, 2), keepdim=True) for batch in layout.gather(sparse)]
+    assert_same(layout.has_gradient(sparse), expected)
 
 
 @pytest.mark.parametrize("costs", [buckets.CPU_COSTS, buckets.GPU_COSTS])
