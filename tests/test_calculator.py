@@ -45,7 +45,8 @@ def test_silicons_phonons(tmp_path):
     phonons = Phonons(bulk("Si", a=5.47), calculator, supercell=(3, 3, 3), name=tmp_path / "forces")
     phonons.run()
     phonons.read()
-    centre, edge = phonons.band_structure([[0, 0, 0], [0.5, 0, 0.5]], verbose=False) / units.invcm
+    points = np.array([[0, 0, 0], [0.5, 0, 0.5]])
+    centre, edge = phonons.band_structure(points, verbose=False) / units.invcm
     np.testing.assert_allclose(centre, [0, 0, 0, 520, 520, 520], atol=5, rtol=0.1)  # Raman line
     assert edge.min() > 80
 
@@ -60,11 +61,12 @@ def test_dynamics_conserve_energy_and_reuse_the_neighbour_list(shared):
 
 
 def test_the_cards_errors(shared):
-    assert (
-        evaluate(load_potential(MOLECULE), shared / "data/acac/test_MD_300K.xyz")["forces_rmse"]
-        < ACAC
-    )
-    assert evaluate(load_potential(SILICON), shared / "data/si/test.xyz")["forces_mae"] < SIMAE
+    assert evaluate(load_potential(MOLECULE), shared / "data/acac/test_MD_300K.xyz")[
+        "forces_mae"
+    ] == pytest.approx(0.0061, abs=1e-4)
+    assert evaluate(load_potential(SILICON), shared / "data/si/test.xyz")[
+        "forces_mae"
+    ] == pytest.approx(0.052, abs=1e-3)
 
 
 def test_refusals():
