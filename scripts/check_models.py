@@ -28,7 +28,8 @@ def drift(data: Path, calculator: PotentialCalculator) -> None:
     ).T
     energies = 1000 * (energies - energies[0]) / len(atoms)
     slope = np.polyfit(np.linspace(0, 1, len(energies)), energies, 1)[0]
-    print(f"NVE at {temperatures.mean():.0f} K: drift {slope:.4f} ± {energies.std():.4f} meV/atom")
+    print(f"NVE at {temperatures.mean():.0f} K: drift {slope:.4f} meV/atom")
+    print(f"fluctuation: {energies.std():.4f} meV/atom")
 
 
 def torsion(data: Path, calculator: PotentialCalculator, plot: Path) -> None:
