@@ -150,7 +150,7 @@ class Run:
                 f"training diverged in epoch {row['epoch']}: the validation loss went from "
                 f"{self.first_loss:.3g} to {metrics['loss']:.3g}, and {row['skipped_steps']} steps "
                 f"had gradients that were not finite. {kept}Start again with --lr "
-                f"{self.trainer.peaks[0] / 3:.2g} or less, and check the labels with "
+                f"{min(self.trainer.peaks[0] / 3, 0.03):.2g} or less, and check the labels with "
                 "`mlip-muon inspect`."
             )
         if row["skipped_steps"] and self.team.leads:
