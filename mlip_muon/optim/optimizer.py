@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from mlip_muon.compiler import require_compiler
-from mlip_muon.optim.elementwise import AdamWRule, SGDRule
+from mlip_muon.optim.defaults import REST_RULES, Defaults
 from mlip_muon.optim.groups import Group, check_supported, param_groups, with_plan
 from mlip_muon.optim.matrix_rule import MatrixRule
 from mlip_muon.optim.options import check_options, check_value, plain
@@ -18,7 +18,6 @@ from mlip_muon.optim.rule import Rule
 from mlip_muon.optim.saved_state import FORMAT, check_plan, check_tensors, from_nequip
 
 Params = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Group]
-REST_RULES: dict[str, type[Rule]] = {"adamw": AdamWRule, "sgd": SGDRule}
 
 logger = logging.getLogger("mlip_muon")
 
@@ -36,12 +35,12 @@ class BlockOptimizer(torch.optim.Optimizer):
     def __init__(
         self, params: Params, matrix: Mapping[str, Any], rest: Mapping[str, Any], compile: bool
     ) -> None:
-        self._matrix_options, self._rest_options = plain(matrix), plain(rest)
+        self._defaults = Defaults(self.matrix_rule[0], plain(matrix), plain(rest))
         self._compile, self._calls, self._skipped = compile, 0, torch.zeros((), dtype=torch.int64)
         self._forget_rules()
         for is_matrix in True, False:  # so that an option is checked even if no group takes it
-            self._complete({"use_muon": is_matrix}, "the optimizer")
-        shared = {key: self._matrix_options[key] for key in ("lr", "momentum", "weight_decay")}
+            self._defaults.complete({"use_muon": is_matrix}, "the optimizer")
+        shared = {key: self._defaults.matrix[key] for key in ("lr", "momentum", "weight_decay")}
         super().__init__(param_groups(params) if isinstance(params, nn.Module) else params, shared)  # type: ignore[arg-type]
         if not any(group["use_muon"] for group in self.param_groups):
             raise ValueError(
@@ -73,7 +72,7 @@ class BlockOptimizer(torch.optim.Optimizer):
         """Without `use_muon`, a group is split into its 2-D parameters and the rest."""
         held = {p for group in self.param_groups for p in group["params"]}
         groups = [
-            self._complete(group, f"group {len(self.param_groups) + k}")
+            self._defaults.complete(group, f"group {len(self.param_groups) + k}")
             for k, group in enumerate(with_plan(param_group, len(held)))
         ]
         for group in groups:
@@ -82,39 +81,6 @@ class BlockOptimizer(torch.optim.Optimizer):
                     problem = "is already in another group" if p in held else "is not a leaf tensor"
                     raise ValueError(f"{entry[0]} {problem}. Remove it from this one.")
         self.param_groups.extend(groups)
-
-    def _complete(self, given: Group, where: str) -> Group:
-        """The group with its rule and all that rule's options, checked."""
-        group = dict(given)
-        shared = group.pop("shared", {})
-        matrix_name = self.matrix_rule[0]
-        if group["use_muon"]:
-            names, defaults = [matrix_name], self._matrix_options
-            name = group.get("rule", matrix_name)
-        else:
-            names, inherited = list(REST_RULES), self._rest_options
-            name = group.get("rule", inherited.get("rule", "adamw"))
-        if name not in names:
-            raise ValueError(f"rule of {where} is {name!r}. It must be {' or '.join(names)}.")
-        if not group["use_muon"]:
-            defaults = {key: self._matrix_options[key] for key in ("lr", "weight_decay")}
-            defaults |= REST_RULES[name].defaults
-        # Options of a group that was split by shape: each part leaves those of the other.
-        either = {*self._matrix_options, *AdamWRule.defaults}
-        group = {k: v for k, v in shared.items() if k in defaults or k not in either} | group
-        layers = [group]
-        if not group["use_muon"] and name == inherited.get("rule", "adamw"):
-            layers.insert(0, inherited)
-        options = dict(defaults)
-        for layer in layers:
-            # A rate given for the rest is its own, not a multiple of the matrices'.
-            options |= {"lr_ratio": 1.0} if "lr" in layer and "lr_ratio" in options else {}
-            options |= layer
-        check_options(options, defaults, f"{where} ({name})")
-        if isinstance(options["lr"], Tensor):  # schedulers write each group's rate in place
-            options["lr"] = options["lr"].clone()
-        plan = tuple((*e[:2], name, *e[3:]) for e in group.get("plan", ()))
-        return options | {"rule": name, "plan": plan}
 
     def step(  # type: ignore[override]
         self, closure: Callable[[], Any] | None = None, *, skip: bool | Tensor = False
@@ -174,7 +140,7 @@ class BlockOptimizer(torch.optim.Optimizer):
             for key in rule.scheduled:
                 if key in group and not isinstance(group[key], Tensor):
                     check_value(key, group[key], f"group {index}")
-            known = self._matrix_options if group["use_muon"] else rule.defaults
+            known = self._defaults.matrix if group["use_muon"] else rule.defaults
             fixed = {key: group[key] for key in known if key not in rule.scheduled}
             signature.append((fixed, [(id(p), p.device, p.dtype) for p in group["params"]]))
         if signature != self._built_for:
@@ -240,7 +206,7 @@ class BlockOptimizer(torch.optim.Optimizer):
             for own, stored in zip(self.param_groups, saved["param_groups"], strict=True)
         ]
         for index, group in enumerate(groups):
-            known = self._matrix_options if group["use_muon"] else self._rule_class(group).defaults
+            known = self._defaults.matrix if group["use_muon"] else self._rule_class(group).defaults
             options = {key: group[key] for key in (*known, "lr", "weight_decay")}
             check_options(options, options, f"saved group {index}")
         state = {
@@ -267,7 +233,7 @@ class BlockOptimizer(torch.optim.Optimizer):
             post_hook(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = ("_matrix_options", "_rest_options", "_compile", "_calls", "_skipped")
+        own = ("_defaults", "_compile", "_calls", "_skipped")
         return super().__getstate__() | {key: getattr(self, key) for key in own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
