@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mlip_muon.errors import check_format
 from mlip_muon.optim.blocks import slice_pair
 from mlip_muon.optim.groups import UNNAMED, Group
 from mlip_muon.optim.options import plain
@@ -28,12 +29,7 @@ def _same_name(a: str, b: str) -> bool:
 
 
 def check_plan(saved: dict[str, Any], groups: list[Group]) -> None:
-    version = saved["mlip_muon"]["format"]
-    if version > FORMAT:
-        raise ValueError(
-            f"The optimizer state has format {version}, and this release reads up to {FORMAT}. "
-            "Upgrade mlip-muon."
-        )
+    check_format("The optimizer state", saved["mlip_muon"]["format"], FORMAT)
     stored = [Entry.from_plain(e) for group in saved["param_groups"] for e in group["plan"]]
     own = [Entry.from_plain(e) for group in groups for e in group["plan"]]
     by_name = {entry.name: entry for entry in stored}

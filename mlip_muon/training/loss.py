@@ -12,13 +12,18 @@ from mlip_muon.potential.derivatives import Prediction
 SOFTNESS = (0.1, 0.01, 0.01)
 
 
-def term_weights(records: np.ndarray, weights: tuple[float, float, float]) -> Tensor:
-    """[3]: each term's weight, over the number of its labels in these frames."""
-    counts = (
+def label_counts(records: np.ndarray) -> tuple[int, int, int]:
+    """How many energies, forces and stresses these frames have."""
+    return (
         np.isfinite(records["energy"]).sum(),
         records["atoms"][np.isfinite(records["forces_squared"])].sum(),
         np.isfinite(records["stress"][:, 0]).sum(),
     )
+
+
+def term_weights(records: np.ndarray, weights: tuple[float, float, float]) -> Tensor:
+    """[3]: each term's weight, over the number of its labels in these frames."""
+    counts = label_counts(records)
     return torch.tensor(
         [w / max(n, 1) for w, n in zip(weights, counts, strict=True)], dtype=torch.float64
     )

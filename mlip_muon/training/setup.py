@@ -12,6 +12,7 @@ from mlip_muon.optim import parameters_by_name
 from mlip_muon.potential import ModelConfig, Potential
 from mlip_muon.training.config import TrainConfig
 from mlip_muon.training.distributed import Team
+from mlip_muon.training.loss import label_counts
 from mlip_muon.training.metrics import predictions
 
 
@@ -27,11 +28,7 @@ def split(dataset: Dataset, config: TrainConfig) -> tuple[np.ndarray, np.ndarray
     held = np.sort(np.random.default_rng(config.seed).permutation(candidates)[:count])
     kept = np.setdiff1d(np.arange(len(dataset)), held)
     for name, indices in ("training", kept), ("validation", held):
-        rows = dataset.records[indices]
-        labelled = [
-            np.isfinite(x).any() for x in (rows["energy"], rows["forces_squared"], rows["stress"])
-        ]
-        if not np.dot(labelled, config.loss_weights):
+        if not np.dot(label_counts(dataset.records[indices]), config.loss_weights):
             raise InputError(
                 f"no {name} frame has a label with a weight in the loss. Check the weights."
             )
