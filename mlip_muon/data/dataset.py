@@ -118,35 +118,27 @@ class Dataset:
         volume, squares = stress_volume(atoms), np.square(forces).sum()
         return Record(offset, len(atoms), len(pairs), volume, float(energy), squares, stress)
 
-    def _load(self, offset: int, atoms: int, pairs: int) -> dict[str, torch.Tensor]:
-        reals, integers = (
-            np.empty((pairs + atoms, 3), self._real),
-            np.empty(2 * pairs + atoms, np.int32),
-        )
+    def _load(self, offset: int, atoms: int, pairs: int) -> tuple[np.ndarray, ...]:
+        """A frame's pairs, atomic numbers, edge vectors and forces."""
+        reals = np.empty((pairs + atoms, 3), self._real)
+        integers = np.empty(2 * pairs + atoms, np.int32)
         self._file.seek(offset)
         self._file.readinto(reals.data)
         self._file.readinto(integers.data)
-        indices = integers.astype(np.int64)
-        arrays = {
-            "numbers": indices[2 * pairs :],
-            "forces": reals[pairs:],
-            "edge_index": indices[: 2 * pairs].reshape(pairs, 2).T,
-            "vectors": reals[:pairs],
-        }
-        return {key: torch.from_numpy(array) for key, array in arrays.items()}
+        indices, numbers = integers[: 2 * pairs].astype(np.int64), integers[2 * pairs :]
+        return indices.reshape(pairs, 2), numbers.astype(np.int64), reals[:pairs], reals[pairs:]
 
     def batch(self, indices: Sequence[int] | np.ndarray) -> tuple[Graph, Labels]:
         """These frames as one graph, with their labels."""
-        from mlip_muon.data.batch import join  # torch-geometric takes seconds to import
+        from mlip_muon.data.batch import join_pairs  # torch-geometric takes seconds to import
 
         rows = self.records[np.asarray(indices)]
-        joined = join([self._load(*row) for row in rows[["offset", "atoms", "pairs"]].tolist()])
-        volumes, energy, stress = (
-            torch.from_numpy(rows[k].copy()) for k in ("volume", "energy", "stress")
-        )
-        pairs = joined["edge_index"].T.contiguous()
-        graph = Graph(joined["numbers"], joined["batch"], pairs, joined["vectors"], volumes)
-        return graph, Labels(energy, joined["forces"], stress.to(graph.vectors.dtype))
+        pairs, *columns = zip(*(self._load(*row[:3]) for row in rows.tolist()), strict=True)
+        numbers, vectors, forces = (torch.from_numpy(np.concatenate(x)) for x in columns)
+        volumes, energy = (torch.from_numpy(rows[k].copy()) for k in ("volume", "energy"))
+        frames = torch.from_numpy(np.arange(len(rows)).repeat(rows["atoms"]))
+        graph = Graph(numbers, frames, join_pairs(pairs, rows["atoms"].tolist()), vectors, volumes)
+        return graph, Labels(energy, forces, torch.from_numpy(rows["stress"].astype(self._real)))
 
     def partition(
         self, indices: np.ndarray, frames: int, edges: int | None = None

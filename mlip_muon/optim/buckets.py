@@ -146,12 +146,12 @@ class Buckets:
 
     def gather(self, flat: Tensor) -> list[Tensor]:
         """[entries + 1] -> one [count, rows, cols] for each bucket."""
-        parts = flat.take(self.sources).split(self.sizes)  # `index_select` would use one thread
+        parts = _take(flat, self.sources).split(self.sizes)
         return [part.view(shape) for part, shape in zip(parts, self.shapes, strict=True)]
 
     def scatter(self, batches: Sequence[Tensor]) -> Tensor:
         """One [count, rows, cols] for each bucket -> [entries]."""
-        return torch.cat([batch.flatten() for batch in batches]).take(self.targets)
+        return _take(torch.cat([batch.flatten() for batch in batches]), self.targets)
 
     def per_matrix(self, value: Callable[[int, int], float], like: Tensor) -> list[Tensor]:
         """`value(inputs, outputs)` as one [count, 1, 1] for each bucket."""
@@ -163,6 +163,12 @@ class Buckets:
             torch.tensor(r, dtype=like.dtype, device="cpu").view(-1, 1, 1).to(like.device)
             for r in rows
         ]
+
+
+def _take(flat: Tensor, index: Tensor) -> Tensor:
+    """`flat[index]`. On a CPU this is twice as fast as `take`, and its rows use all threads."""
+    rows = math.gcd(len(index), 64)
+    return flat.expand(rows, -1).gather(1, index.view(rows, -1)).flatten()
 
 
 def _sources(bucket: Bucket, starts: list[int]) -> Tensor:

@@ -23,7 +23,7 @@ class MatrixRule(FlatRule):
 
     def usable_gradient(self, ok: Tensor) -> Tensor:
         """The flat gradient, or zeros in a skipped step."""
-        return self.buffer.masked_fill_(~ok, 0)
+        return self.buffer.nan_to_num_().mul_(ok)  # on a CPU, much faster than a masked fill
 
     def update_sizes(self) -> dict[str, Tensor]:
         weights, views = self.new_flat()
