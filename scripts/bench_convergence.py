@@ -10,7 +10,7 @@ from itertools import product
 from pathlib import Path
 from statistics import mean, stdev
 
-from bench.runs import FILES, Job, Runs
+from bench.runs import FILES, MODELS, Job, Runs
 from bench.timing import print_row, set_up
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
@@ -21,8 +21,15 @@ OURS = {
     name: inspect.signature(cls).parameters["lr"].default
     for name, cls in [("soap", SOAP), ("muon", Muon)]
 }
-FIRST_GUESSES = {"adamw": 0.04, "nequip-muon": 0.16, "heavyball-soap": 0.04}
-FRACTIONS = (12, 8, 6, 4, 3, 2, 1)  # of the schedule, for the search of the shortest
+FIRST_GUESSES = {"adamw": 0.04, "nequip-muon": 0.08, "heavyball-soap": 0.04}
+FRACTIONS = (8, 6, 4, 3, 2)  # of the schedule, for the search of the shortest
+HOPELESS = 1.15  # times the goal: a first seed this far off ends the trial of a schedule
+SCHEDULES = {  # epochs
+    ("ours", "acac"): [12, 48],
+    ("ours", "si"): [6, 24],
+    ("nequip", "acac"): [24],
+    ("nequip", "si"): [12],
+}
 
 
 def tuned(runs: Runs, job: Job) -> Job:
@@ -55,11 +62,26 @@ def compare(
         points[name] = [summary(runs, job, options.seeds)]
     for name in options.rules:
         job, points[name] = base._replace(optimizer=name, lr=OURS[name]), []
-        for epochs in sorted({max(1, base.epochs // n) for n in FRACTIONS}):
-            reached = any(x["error"] <= points["adamw"][0]["error"] for x in points[name])
-            if not reached or epochs == base.epochs:
-                points[name].append(summary(runs, job._replace(epochs=epochs), options.seeds))
+        goal = points["adamw"][0]["error"]
+        for epochs in sorted({max(1, base.epochs // n) for n in FRACTIONS} - {base.epochs}):
+            short = job._replace(epochs=epochs)
+            if (runs[short]["test"] or math.inf) <= HOPELESS * goal:
+                points[name].append(summary(runs, short, options.seeds))
+                if points[name][-1]["error"] <= goal:
+                    break
+        points[name].append(summary(runs, job, options.seeds))
     return points
+
+
+def sensitivity(runs: Runs, base: Job, rules: list[str]) -> None:
+    """Validation errors of one seed around the default rate, at other batches and widths too."""
+    print_row("optimizer", "batch", "width", "a third of the rate", "default", "three times")
+    changes = [{}, {"batch_size": 32}, {"width": 16}, {"width": 128}]
+    for name, change in product(rules, changes):
+        job = base._replace(optimizer=name, **change)
+        rates = [round(OURS[name] * factor, 6) for factor in (1 / 3, 1, 3)]
+        errors = [runs[job._replace(lr=lr)]["validation"] for lr in rates]
+        print_row(name, job.batch_size, job.width, *errors)
 
 
 def report(title: str, points: dict[str, list[dict[str, float]]]) -> None:
@@ -116,18 +138,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="Holds acac/ and si/; see docs/benchmarks.md.")
     parser.add_argument("--out", type=Path, default=Path("run-convergence"))
-    parser.add_argument(
-        "--models", nargs="+", choices=["ours", "nequip"], default=["ours", "nequip"]
-    )
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--data", nargs="+", choices=FILES, default=list(FILES))
     parser.add_argument("--peers", nargs="+", choices=FIRST_GUESSES, default=list(FIRST_GUESSES))
     parser.add_argument("--rules", nargs="+", choices=OURS, default=list(OURS))
     parser.add_argument("--epochs", nargs="+", type=int, help="The schedules.")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--width", type=int, default=32)
+    parser.add_argument("--width", type=int)
     parser.add_argument("--batch-size", type=int, default=4)
     parser.add_argument(
-        "--sensitivity", action="store_true", help="Also a third and three times our rates."
+        "--sensitivity", action="store_true", help="Vary the rate, batch and width instead."
     )
     parser.add_argument("--quick", action="store_true", help="Our model, acetylacetone, one seed.")
     options = set_up(parser)
@@ -137,11 +157,15 @@ def main() -> None:
     options.out.mkdir(parents=True, exist_ok=True)
     runs, results = Runs(options.out / "runs.jsonl", options.folder, options.device), {}
     for model, data in product(options.models, options.data):
-        for epochs in options.epochs or ([12, 48] if model == "ours" else [6, 12]):
-            base = Job(model, data, options.width, options.batch_size, epochs, "", 0.0, 0)
-            results[base] = compare(runs, base, options)
-            for name, factor in product(options.rules, (1 / 3, 3) if options.sensitivity else ()):
-                runs[base._replace(optimizer=name, lr=round(OURS[name] * factor, 6))]
+        width = options.width or MODELS[model][1].width
+        for epochs in options.epochs or SCHEDULES[model, data]:
+            base = Job(model, data, width, options.batch_size, epochs, "", 0.0, 0)
+            if options.sensitivity:
+                sensitivity(runs, base, options.rules)
+            else:
+                results[base] = compare(runs, base, options)
+    if not results:
+        return
     print_row(
         "case", "optimizer", "rate", "test force RMSE, meV/Å", "seconds", "steps, time to AdamW's"
     )

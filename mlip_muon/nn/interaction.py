@@ -43,7 +43,7 @@ class Interaction(nn.Module):
     def forward(
         self, features: list[Tensor], one_hot: Tensor, edges: Edges, gain: Tensor
     ) -> list[Tensor]:
-        """`gain` is 1 / the mean number of neighbours. With its root, high rates diverged."""
+        """`gain` is a scalar that keeps the sum over neighbours at about the size of a feature."""
         sent = [x * gain for x in self.linear_in.mix(features)]
         received = self.convolution(sent, edges.harmonics, self.edge_mlp(edges.basis), edges.pairs)
         mixed = self.linear_out.mix(received)

@@ -30,7 +30,7 @@ class AdamWRule(Rule):
             state["step"] = torch.zeros((), dtype=torch.float32, device=p.device)
             state.update({key: torch.zeros_like(p) for key in moments})
 
-    def prepare(self, grads: list[Tensor | None], options: Options) -> Tensor:
+    def prepare(self, grads: list[Tensor | None], options: Options, calls: int) -> Tensor:
         self._options = options
         self._present = [k for k, grad in enumerate(grads) if grad is not None]
         # The fused kernel walks memory, so a gradient must lie as its parameter does.
@@ -45,7 +45,7 @@ class AdamWRule(Rule):
             sums += torch._foreach_norm(short, 1)
         return torch.stack(sums).sum() if sums else self.params[0].new_zeros(())
 
-    def apply(self, ok: Tensor, calls: int) -> None:
+    def apply(self, ok: Tensor) -> None:
         grads, self._grads, options = self._grads, [], self._options
         if not grads:
             return
@@ -91,9 +91,9 @@ class SGDRule(FlatRule):
         self.started = self.new_state("started", torch.bool)
         self.weights, self.weight_views = self.new_flat()
 
-    def prepare(self, grads: list[Tensor | None], options: Options) -> Tensor:
+    def prepare(self, grads: list[Tensor | None], options: Options, calls: int) -> Tensor:
         torch._foreach_copy_(self.weight_views, self.params)
-        return super().prepare(grads, options)
+        return super().prepare(grads, options, calls)
 
     def advance(self, ok: Tensor) -> None:
         grad = self.buffer + self.weight_decay * self.weights

@@ -25,24 +25,24 @@ class MuonRule(MatrixRule):
 
     def advance(self, ok: Tensor) -> None:
         grad = self.usable_gradient(ok)
-        share = 1 - self.momentum if self.average else torch.full_like(self.lr, 1 - self.dampening)
-        self.velocity.mul_(torch.where(ok, self.momentum, 1)).addcmul_(grad, share)
-        direction = self.velocity
-        if self.nesterov:
-            direction = torch.addcmul(
-                grad * share if self.average else grad, direction, self.momentum
-            )
+        present = self.buckets.has_gradient(grad)
         batches = zip(
-            self.buckets.gather(direction),
-            self.buckets.has_gradient(grad),
-            self.scales,
-            strict=True,
+            self.buckets.gather(self._direction(grad, ok)), present, self.scales, strict=True
         )
         changes = [
-            iterate(x, self.quintics, self.working).to(self.dtype) * (active * scale * -self.lr)
+            iterate(x, self.quintics, self.working).to(self.dtype).mul_(active * scale * -self.lr)
             for x, active, scale in batches
         ]
         self.buffer[:-1] = self.buckets.scatter(changes)
+
+    def _direction(self, grad: Tensor, ok: Tensor) -> Tensor:
+        """Update the momentum, and return what is to be orthogonalized. `grad` is overwritten."""
+        velocity, momentum = self.velocity, self.momentum
+        if self.average:
+            velocity.lerp_(grad, ok * (1 - momentum))
+            return grad.lerp_(velocity, momentum) if self.nesterov else velocity
+        velocity.mul_(torch.where(ok, momentum, 1)).add_(grad, alpha=1 - self.dampening)
+        return grad.addcmul_(velocity, momentum) if self.nesterov else velocity
 
 
 class Muon(BlockOptimizer):
@@ -74,7 +74,7 @@ class Muon(BlockOptimizer):
         lr: float | Tensor = 0.1,
         *,
         weight_decay: float = 0.0,
-        momentum: float = 0.9,
+        momentum: float = 0.95,
         nesterov: bool = True,
         average: bool = True,
         dampening: float = 0.0,

@@ -15,7 +15,7 @@ from mlip_muon.optim.matrix_rule import MatrixRule
 from mlip_muon.optim.options import check_options, check_value, plain
 from mlip_muon.optim.plan import Entry, Plan
 from mlip_muon.optim.rule import Rule
-from mlip_muon.optim.saved_state import FORMAT, check_plan, check_tensors, from_nequip
+from mlip_muon.optim.saved_state import FORMAT, check_plan, check_tensors, from_nequip, upgraded
 
 Params = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Group]
 
@@ -100,7 +100,9 @@ class BlockOptimizer(torch.optim.Optimizer):
         grads = [self._gradients(rule) for rule in rules]
         device = rules[0].device
         with torch.autocast(device.type, enabled=False):
-            sizes = [r.prepare(x, group) for (group, r), x in zip(pairs, grads, strict=True)]
+            sizes = [
+                r.prepare(x, group, self._calls) for (group, r), x in zip(pairs, grads, strict=True)
+            ]
             ok = torch.stack([size.to(device) for size in sizes]).isfinite().all()
             if isinstance(skip, Tensor):
                 ok &= skip.to(device).reshape(()).logical_not()
@@ -108,7 +110,7 @@ class BlockOptimizer(torch.optim.Optimizer):
                 ok.zero_()
             self._advance(rules, ok)
             for rule in rules:
-                rule.apply(ok.to(rule.device), self._calls)
+                rule.apply(ok.to(rule.device))
         self._skipped += ~ok
         self._calls += 1
 
@@ -134,6 +136,8 @@ class BlockOptimizer(torch.optim.Optimizer):
 
     def _current_rules(self) -> list[tuple[Group, Rule]]:
         """Check every group, and follow what the user changed: options, devices or state."""
+        if self._published and not any(self.state.values()):  # all was cleared: start afresh
+            self._calls = 0
         signature = []
         for index, group in enumerate(self.param_groups):
             rule = self._rule_class(group)
@@ -199,7 +203,7 @@ class BlockOptimizer(torch.optim.Optimizer):
         saved = dict(state_dict)
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
             saved = hook(self, saved) or saved
-        saved = saved if "mlip_muon" in saved else from_nequip(saved, self.param_groups)
+        saved = upgraded(saved) if "mlip_muon" in saved else from_nequip(saved, self.param_groups)
         check_plan(saved, self.param_groups)
         groups = [
             {**own, **stored, "params": own["params"], "plan": own["plan"]}
@@ -226,9 +230,9 @@ class BlockOptimizer(torch.optim.Optimizer):
             own.update(group)
         self.state.clear()
         self.state.update(state)
+        self._current_rules()
         self._calls = saved["mlip_muon"]["calls"]
         self._skipped.fill_(int(saved["mlip_muon"]["skipped"]))
-        self._current_rules()
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 

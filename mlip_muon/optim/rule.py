@@ -35,15 +35,18 @@ class Rule:
         """Return one parameter's state to what it was at the start."""
         torch._foreach_zero_(list(state.values()))
 
-    def prepare(self, grads: list[Tensor | None], options: Options) -> Tensor:
-        """Take the gradients, and return a scalar that is finite only if they can be used."""
+    def prepare(self, grads: list[Tensor | None], options: Options, calls: int) -> Tensor:
+        """Take the gradients, and return a scalar that is finite only if they can be used.
+
+        `calls` counts the steps before this one, skipped ones too.
+        """
         raise NotImplementedError
 
     def advance(self, ok: Tensor) -> None:
         """The mathematics, on tensors alone. This is the part that is compiled."""
 
-    def apply(self, ok: Tensor, calls: int) -> None:
-        """Write the weights. `calls` counts the steps so far, skipped ones too."""
+    def apply(self, ok: Tensor) -> None:
+        """Write the weights."""
         raise NotImplementedError
 
 
@@ -78,7 +81,7 @@ class FlatRule(Rule):
             state[key] = view
         return flat
 
-    def prepare(self, grads: list[Tensor | None], options: Options) -> Tensor:
+    def prepare(self, grads: list[Tensor | None], options: Options, calls: int) -> Tensor:
         self._write("lr", rate(options))
         self._write("momentum", options["momentum"])
         self._write("weight_decay", options["weight_decay"])
@@ -93,9 +96,10 @@ class FlatRule(Rule):
         return self.magnitude()
 
     def magnitude(self) -> Tensor:
-        return self.buffer.abs().amax()
+        least, most = self.buffer.aminmax()
+        return least + most
 
-    def apply(self, ok: Tensor, calls: int) -> None:
+    def apply(self, ok: Tensor) -> None:
         if self._idle:
             torch._foreach_copy_(self._idle, self._kept)
         if self._present:

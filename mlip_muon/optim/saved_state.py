@@ -12,7 +12,7 @@ from mlip_muon.optim.options import plain
 from mlip_muon.optim.plan import Entry
 from mlip_muon.optim.rule import Rule
 
-FORMAT = 1
+FORMAT = 2
 
 
 def _refuse(difference: str) -> ValueError:
@@ -28,8 +28,15 @@ def _same_name(a: str, b: str) -> bool:
     return unnamed or f".{a}".endswith(f".{b}") or f".{b}".endswith(f".{a}")
 
 
-def check_plan(saved: dict[str, Any], groups: list[Group]) -> None:
+def upgraded(saved: dict[str, Any]) -> dict[str, Any]:
+    """The state in the current format. Options that it predates get the values it ran with."""
     check_format("The optimizer state", saved["mlip_muon"]["format"], FORMAT)
+    added = {"power": 0.5, "momentum_warmup": 0.0}  # in format 2
+    groups = [added | x if x["rule"] == "soap" else x for x in saved["param_groups"]]
+    return saved | {"param_groups": groups}
+
+
+def check_plan(saved: dict[str, Any], groups: list[Group]) -> None:
     stored = [Entry.from_plain(e) for group in saved["param_groups"] for e in group["plan"]]
     own = [Entry.from_plain(e) for group in groups for e in group["plan"]]
     by_name = {entry.name: entry for entry in stored}

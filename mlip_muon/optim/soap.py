@@ -16,6 +16,11 @@ from mlip_muon.optim.rule import Options
 TINY = 1e-30
 
 
+def _sorted(x: Tensor, order: Tensor, axis: int) -> Tensor:
+    """The rows (axis 1) or columns (axis 2) of each matrix in its `order`, [count, size]."""
+    return x.gather(axis, order.unsqueeze(3 - axis).expand_as(x))
+
+
 class Side(NamedTuple):
     """The statistics of the rows, or of the columns, of a bucket: [count, size, size] each."""
 
@@ -30,7 +35,7 @@ class Side(NamedTuple):
         order = values.argsort(dim=1, descending=True, stable=True)
         # A small shift keeps the vectors that the gradients have not reached as they are.
         shifted = product / (values.amax(1)[:, None, None] + TINY) + 1e-5 * self.basis
-        basis = torch.linalg.qr(shifted.take_along_dim(order[:, None, :], 2)).Q
+        basis = torch.linalg.qr(_sorted(shifted, order, 2)).Q
         self.basis.copy_(torch.where(ok, basis, self.basis))
         return order
 
@@ -59,9 +64,9 @@ class Statistics(NamedTuple):
 
     def refresh(self, ok: Tensor) -> None:
         if self.left:
-            self.second.copy_(self.second.take_along_dim(self.left.refresh(ok)[:, :, None], 1))
+            self.second.copy_(_sorted(self.second, self.left.refresh(ok), 1))
         if self.right:
-            self.second.copy_(self.second.take_along_dim(self.right.refresh(ok)[:, None, :], 2))
+            self.second.copy_(_sorted(self.second, self.right.refresh(ok), 2))
 
 
 class SOAPRule(MatrixRule):
@@ -70,7 +75,9 @@ class SOAPRule(MatrixRule):
     def __init__(self, params: list[Tensor], entries: Sequence[Entry], options: Options) -> None:
         limit = options["max_side"]
         super().__init__(params, entries, options, lambda s: (s[0] <= limit, s[1] <= limit))
-        self.beta2, self.eps, self.period = options["beta2"], options["eps"], options["refresh"]
+        self.beta2, self.period = options["beta2"], options["refresh"]
+        self.eps = max(options["eps"], TINY**0.5)  # so that no power of it overflows
+        self.power, self.warmup = options["power"], options["momentum_warmup"]
         self.quintics = schedule("polar_express", 5) if options["orthogonalize"] else None
         self.working = working_dtype("auto", self.dtype, self.device)
         self.statistics = [self._new_statistics(bucket, limit) for bucket in self.buckets.buckets]
@@ -104,6 +111,12 @@ class SOAPRule(MatrixRule):
             if "basis" in key:
                 tensor.diagonal(dim1=1, dim2=2).fill_(1)
 
+    def prepare(self, grads: list[Tensor | None], options: Options, calls: int) -> Tensor:
+        # The bases start as identities, so they are refreshed at every step of the first period.
+        self._is_due = calls < self.period or calls % self.period == 0
+        momentum = min(options["momentum"], (calls + 1) / (calls + 1 + self.warmup))
+        return super().prepare(grads, {**options, "momentum": momentum}, calls)
+
     def magnitude(self) -> Tensor:
         """A gradient whose square overflows would ruin the statistics."""
         return torch.dot(self.buffer, self.buffer)
@@ -124,20 +137,21 @@ class SOAPRule(MatrixRule):
             active = present.to(self.dtype)
             stats.observe(g, active * (1 - self.beta2))
             root = stats.second.sqrt()
-            floor = self.eps * root.amax((1, 2), keepdim=True) + TINY
-            update = stats.rotate_back(stats.rotate(m) * (active / (root + floor)))
+            unit = 1 / (root.amax((1, 2), keepdim=True) + TINY)
+            # On a CPU, `pow` takes twice as long as this.
+            factor = (root.mul_(unit) + self.eps).log_().mul_(-2 * self.power).exp_()
+            update = stats.rotate_back(stats.rotate(m * (active * unit)).mul_(factor))
             if self.quintics:
                 update = iterate(update, self.quintics, self.working).to(self.dtype)
             length = torch.linalg.vector_norm(update, dim=(1, 2), keepdim=True)
             changes.append(update * (norm * -self.lr / (length + TINY)))
         self.buffer[:-1] = self.buckets.scatter(changes)
 
-    def apply(self, ok: Tensor, calls: int) -> None:
-        # The bases start as identities, so they are refreshed at every step of the first period.
-        if calls < self.period or calls % self.period == 0:
+    def apply(self, ok: Tensor) -> None:
+        if self._is_due:
             for stats in self.statistics:
                 stats.refresh(ok)
-        super().apply(ok, calls)
+        super().apply(ok)
 
 
 class SOAP(BlockOptimizer):
@@ -148,7 +162,9 @@ class SOAP(BlockOptimizer):
         lr: The learning rate, on the scale of `Muon`'s.
         weight_decay: Decoupled weight decay. Biases, norms and gains get none.
         momentum: The share of the past in the Nesterov momentum.
+        momentum_warmup: The momentum of step t is at most t / (t + this).
         beta2: The share of the past in the second moments and the covariances.
+        power: Of the second moment, by which the momentum is divided. Adam's is 0.5.
         eps: The floor under the root of the second moment, relative to a block's largest.
         refresh: Steps between updates of the eigenbases.
         max_side: The longest side of a block that is rotated. It bounds time and memory.
@@ -162,11 +178,13 @@ class SOAP(BlockOptimizer):
     def __init__(
         self,
         params: Params,
-        lr: float | Tensor = 0.07,
+        lr: float | Tensor = 0.12,
         *,
         weight_decay: float = 0.0,
-        momentum: float = 0.95,
+        momentum: float = 0.975,
+        momentum_warmup: float = 5.0,
         beta2: float = 0.9,
+        power: float = 0.65,
         eps: float = 1e-5,
         refresh: int = 10,
         max_side: int = 128,
@@ -178,7 +196,9 @@ class SOAP(BlockOptimizer):
             "lr": lr,
             "weight_decay": weight_decay,
             "momentum": momentum,
+            "momentum_warmup": momentum_warmup,
             "beta2": beta2,
+            "power": power,
             "eps": eps,
             "refresh": refresh,
             "max_side": max_side,

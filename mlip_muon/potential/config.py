@@ -14,7 +14,7 @@ class ModelConfig:
         layers: Rounds of message passing.
         l_max: Highest degree of the features.
         width: Channels of each degree.
-        radial_basis: Number of Bessel functions.
+        radial_basis: Number of functions of an edge's length.
         radial_width: Width of the radial network's hidden layers.
         radial_depth: Number of the radial network's hidden layers.
     """

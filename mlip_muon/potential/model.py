@@ -1,7 +1,7 @@
 """A NequIP-style potential."""
 
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,10 @@ from mlip_muon.nn.linear import IrrepsLinear
 from mlip_muon.nn.radial import radial_basis
 from mlip_muon.potential.config import ModelConfig
 from mlip_muon.potential.derivatives import Prediction, differentiate
+
+# What the weights mean. It is part of the state dict, so that they keep that meaning.
+# Revision 1 has Bessel functions, and divides messages by the neighbours rather than their root.
+REVISION = 2
 
 
 class Potential(nn.Module):
@@ -32,6 +36,7 @@ class Potential(nn.Module):
     scale: Tensor
     neighbours: Tensor
     numbers: Tensor
+    revision: Tensor
 
     def __init__(
         self,
@@ -47,6 +52,7 @@ class Potential(nn.Module):
         for name, value in {"shifts": shifts, "scale": scale, "neighbours": neighbours}.items():
             self.register_buffer(name, torch.tensor(value, dtype=torch.float64))
         self.register_buffer("numbers", torch.tensor(self.elements), persistent=False)
+        self.register_buffer("revision", torch.tensor(REVISION))
 
         radial = [config.radial_basis] + [config.radial_width] * config.radial_depth
         degrees = [0] + [config.l_max] * (config.layers - 1) + [0]
@@ -81,12 +87,13 @@ class Potential(nn.Module):
         is_element = graph.numbers.unsqueeze(-1) == self.numbers
         one_hot = is_element.to(self.dtype)
         lengths = graph.vectors.square().sum(-1).sqrt()
+        is_first = self.revision == 1
         edges = Edges(
             graph.pairs,
-            radial_basis(lengths, self.config.cutoff, self.config.radial_basis),
+            radial_basis(lengths, self.config.cutoff, self.config.radial_basis, is_first),
             self.harmonics(graph.vectors / lengths.unsqueeze(-1)),
         )
-        gain = self.neighbours.reciprocal().to(self.dtype)
+        gain = (1 / torch.where(is_first, self.neighbours, self.neighbours.sqrt())).to(self.dtype)
         features = [(one_hot @ self.embedding.weight).unsqueeze(1)]
         for layer in self.layers:
             features = layer(features, one_hot, edges, gain)
@@ -102,6 +109,11 @@ class Potential(nn.Module):
             if isinstance(module, Convolution):
                 module.fuse(self.dtype if enabled else None)
         return self
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        if f"{prefix}neighbours" in state_dict:  # a whole state, not some of the weights
+            state_dict.setdefault(f"{prefix}revision", torch.tensor(1))
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Keep shifts and coefficients in float64 through `.float()` and `.to(dtype)`."""

@@ -16,7 +16,7 @@ from mlip_muon.files import write_atomically
 from mlip_muon.potential.config import ModelConfig
 from mlip_muon.potential.model import Potential
 
-FORMAT = 1
+FORMAT = 2
 
 
 def _checksum(tensors: dict[str, Tensor]) -> str:

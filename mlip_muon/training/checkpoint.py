@@ -14,7 +14,7 @@ from mlip_muon.errors import InputError, check_format
 from mlip_muon.files import write_atomically
 from mlip_muon.training.config import TrainConfig
 
-FORMAT = 1
+FORMAT = 2
 FREE = ("compile", "device")  # options that may change when a run resumes
 
 
@@ -37,6 +37,8 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
                 raise zipfile.BadZipFile
         content = torch.load(path, map_location="cpu", weights_only=True)
         check_format(str(path), content["format"], FORMAT)
+        if content["format"] == 1:
+            _upgrade(content)
     except InputError:
         raise
     except (
@@ -52,6 +54,13 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
             "run from this one's best model with --init."
         ) from None
     return content
+
+
+def _upgrade(content: dict[str, Any]) -> None:
+    """Format 1 left the peak rates to the defaults of its day."""
+    options, trainer = content["config"], content["trainer"]
+    peak = options["lr"] or {"soap": 0.07, "muon": 0.1, "adamw": 0.04}[options["optimizer"]]
+    trainer["peaks"] = [peak] * len(trainer["optimizer"]["param_groups"])
 
 
 def _flat(options: dict[str, Any]) -> dict[str, Any]:

@@ -144,6 +144,7 @@ class Trainer:
             "model": self.model.state_dict(),
             "averaged": self.averaged.state_dict(),
             "optimizer": self.optimizer.state_dict(),
+            "peaks": self.peaks,
             "position": asdict(self.position),
             "tally": self.team.total(self.tally.clone()) / torch.tensor([1, self.team.size]),
         }
@@ -152,5 +153,5 @@ class Trainer:
         self.model.load_state_dict(state["model"])
         self.averaged.load_state_dict(state["averaged"])
         self.optimizer.load_state_dict(state["optimizer"])
-        self.position = Position(**state["position"])
+        self.peaks, self.position = state["peaks"], Position(**state["position"])
         self.tally.copy_(state["tally"] * torch.tensor([self.team.leads, 1]))

@@ -3,8 +3,10 @@
 import json
 import math
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -13,6 +15,7 @@ from torch import Tensor, nn
 from bench import peers
 from mlip_muon import make_plan
 from mlip_muon.data import Dataset, Graph, statistics
+from mlip_muon.optim.newton_schulz import has_native_bfloat16
 from mlip_muon.potential import ModelConfig, Potential
 from mlip_muon.training import TrainConfig, setup
 from mlip_muon.training.distributed import Team
@@ -44,6 +47,7 @@ class NequIP(Potential):
         super().__init__(config, *constants)
         del self.embedding, self.layers, self.readout
         options = {"seed": torch.initial_seed(), "avg_num_neighbors": self.neighbours.item()}
+        options["compile_mode"] = "compile"  # builds it without TorchScript, so it can be traced
         self.network = peers.nequip_like(config, self.elements, **options).model.func
 
     @property
@@ -72,13 +76,18 @@ def nequip_muon(model: nn.Module, lr: float) -> torch.optim.Optimizer:
         groups[0]["params"] = [owner.weight for owner in owners]
         groups[0]["e3nn_reshaping"] = dict(enumerate(owner.weight_index_slices for owner in owners))
         groups[1]["params"] = [model.get_parameter(e.name) for e in plan if not e.blocks]
-    return MuonWithAuxAdam(groups)
+    optimizer = MuonWithAuxAdam(groups)
+    if not has_native_bfloat16(groups[0]["params"][0].device):
+        # In its favour: float32 is more exact, and much faster than emulated bfloat16.
+        optimizer.step = patch.object(Tensor, "bfloat16", Tensor.float)(optimizer.step)
+    return optimizer
 
 
 def heavyball_soap(model: nn.Module, lr: float) -> torch.optim.Optimizer:
     """It cannot see blocks, so it is given a 2-D view of each."""
     import heavyball
 
+    heavyball.utils.compile_mode = None  # it would compile for each shape, for many minutes
     views = []
     for entry in make_plan(model):
         p = model.get_parameter(entry.name)
@@ -96,31 +105,35 @@ def heavyball_soap(model: nn.Module, lr: float) -> torch.optim.Optimizer:
     return optimizer
 
 
+MODELS = {"ours": (Potential, ModelConfig()), "nequip": (NequIP, ModelConfig(l_max=1, width=16))}
 PEERS = {"nequip-muon": nequip_muon, "heavyball-soap": heavyball_soap}
 
 
 class Runs:
-    """`runs[job]` trains, unless the file already holds the result."""
+    """`runs[job]` trains, unless the file already holds the result. Processes may share it."""
 
     def __init__(self, path: Path, data: Path, device: torch.device) -> None:
         self.path, self.data, self.device = path, data, device
-        rows = map(json.loads, path.read_text().splitlines()) if path.exists() else ()
-        self.results = {Job(*(row[key] for key in Job._fields)): row for row in rows}
+        path.touch()
         self._datasets: dict[str, list[Dataset]] = {}
         self._objectives: dict[Any, Objective] = {}
 
     def __getitem__(self, job: Job) -> dict[str, Any]:
-        if job not in self.results:
-            self.results[job] = row = job._asdict() | self._train(job)
-            with self.path.open("a") as file:
-                print(json.dumps(row), file=file)
-            print(*job, f"-> {row['validation']} meV/Å in {row['seconds']} s", flush=True)
-        return self.results[job]
+        for row in map(json.loads, self.path.read_text().splitlines()):
+            if job._asdict().items() <= row.items():
+                return row
+        row = job._asdict() | self._train(job)
+        with self.path.open("a") as file:
+            print(json.dumps(row), file=file)
+        print(*job, f"-> {row['validation']} meV/Å in {row['seconds']} s", flush=True)
+        return row
 
     def _train(self, job: Job) -> dict[str, Any]:
         options = {key: getattr(job, key) for key in ("epochs", "batch_size", "seed", "lr")}
         rule = "adamw" if job.optimizer in PEERS else job.optimizer
-        config = TrainConfig(optimizer=rule, model=ModelConfig(width=job.width), **options)
+        network, architecture = MODELS[job.model]
+        architecture = replace(architecture, width=job.width)
+        config = TrainConfig(optimizer=rule, model=architecture, compile=True, **options)
         if job.data not in self._datasets:
             self._datasets[job.data] = [
                 Dataset(self.data / x, config.model.cutoff) for x in FILES[job.data]
@@ -128,14 +141,9 @@ class Runs:
         dataset, test = self._datasets[job.data]
         kept, held = setup.split(dataset, TrainConfig())
         torch.manual_seed(job.seed)
-        fresh = (Potential if job.model == "ours" else NequIP)(
-            config.model, *statistics(dataset, kept)
-        )
+        fresh = network(architecture, *statistics(dataset, kept))
         if job[:3] not in self._objectives:  # compiled once, for all optimizers
-            fresh = fresh.fuse() if job.model == "ours" else fresh
-            self._objectives[job[:3]] = Objective(
-                fresh.to(self.device), compile=job.model == "ours"
-            )
+            self._objectives[job[:3]] = Objective(fresh.fuse().to(self.device), compile=True)
         objective = self._objectives[job[:3]]
         model = objective.model
         model.load_state_dict(fresh.state_dict())
@@ -152,17 +160,15 @@ class Runs:
             ]
             return round(1e3 * value, 2) if math.isfinite(value) else None
 
-        durations, curve = [], []
-        for epoch in range(1, job.epochs + 1):
+        durations = []
+        for _ in range(job.epochs):
             start = time.perf_counter()
             for _ in trainer.epoch():
                 durations.append(time.perf_counter() - start)
                 start = time.perf_counter()
             trainer.close_epoch()
-            if epoch % math.ceil(job.epochs / 8) == 0 or epoch == job.epochs:
-                curve.append([len(durations), error(dataset, held)])
         # Steps that compile are counted as ordinary ones.
         usual = np.median(durations)
         seconds = sum(usual if x > max(1, 20 * usual) else x for x in durations)
-        errors = {"validation": curve[-1][1], "test": error(test, np.arange(len(test)))}
-        return errors | {"steps": len(durations), "seconds": round(seconds, 1), "curve": curve}
+        errors = {"validation": error(dataset, held), "test": error(test, np.arange(len(test)))}
+        return errors | {"steps": len(durations), "seconds": round(seconds, 1)}

@@ -214,8 +214,8 @@ def test_clearing_the_state_starts_afresh(make):
     run(model, optimizer, range(3))
     optimizer.state.clear()
     model.load_state_dict(fresh.state_dict())
-    run(model, optimizer, [5])
-    run(fresh, make(fresh), [5])
+    run(model, optimizer, range(5, 10))
+    run(fresh, make(fresh), range(5, 10))
     assert_same(weights(model), weights(fresh))
 
 

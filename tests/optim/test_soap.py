@@ -8,19 +8,35 @@ from tests.optim import reference
 from tests.optim.reference import assert_same, run, set_gradients, weights, zoo, zoo_blocks
 
 OPTIONS = {"lr": 0.05, "momentum": 0.8, "beta2": 0.7, "eps": 1e-4, "refresh": 3}
+PAPER = {"power": 0.5, "momentum_warmup": 0}
 
 
-def soap(weight, grads, max_side, orthogonalize, lr, momentum, beta2, eps, refresh):
+def soap(
+    weight,
+    grads,
+    max_side,
+    orthogonalize,
+    power,
+    momentum_warmup,
+    lr,
+    momentum,
+    beta2,
+    eps,
+    refresh,
+):
     """One block, unpadded, in the orientation in which it is stored."""
     bases = [torch.eye(n, dtype=weight.dtype) for n in weight.shape]
     covariances = [0 * basis for basis in bases]
     first, second = 0 * weight, 0 * weight
     for step, grad in enumerate(grads):
         left, right = bases
-        first = momentum * first + (1 - momentum) * grad
+        beta1 = min(momentum, (step + 1) / (step + 1 + momentum_warmup))
+        first = beta1 * first + (1 - beta1) * grad
         second = beta2 * second + (1 - beta2) * (left.T @ grad @ right) ** 2
-        ahead = left.T @ (momentum * first + (1 - momentum) * grad) @ right
-        update = left @ (ahead / (second.sqrt() + eps * second.max().sqrt())) @ right.T
+        ahead = left.T @ (beta1 * first + (1 - beta1) * grad) @ right
+        update = (
+            left @ (ahead / (second.sqrt() + eps * second.max().sqrt()) ** (2 * power)) @ right.T
+        )
         update = reference.newton_schulz(update) if orthogonalize else update
         weight = weight - lr * 0.2 * update / update.square().mean().sqrt()
         for axis, g in enumerate([grad, grad.T]):
@@ -36,15 +52,16 @@ def soap(weight, grads, max_side, orthogonalize, lr, momentum, beta2, eps, refre
 
 @pytest.mark.parametrize("orthogonalize", [False, True])
 @pytest.mark.parametrize("max_side", [1, 8, 99])
-def test_it_equals_the_per_block_version(max_side, orthogonalize):
+@pytest.mark.parametrize("variant", [PAPER, {"power": 0.7, "momentum_warmup": 1.5}])
+def test_it_equals_the_per_block_version(max_side, orthogonalize, variant):
     model = zoo(torch.float64)
-    optimizer = SOAP(model, max_side=max_side, orthogonalize=orthogonalize, **OPTIONS)
+    optimizer = SOAP(model, max_side=max_side, orthogonalize=orthogonalize, **variant, **OPTIONS)
     start, history = zoo_blocks(weights(model)), []
     for seed in range(8):
         run(model, optimizer, [seed])
         history.append(zoo_blocks({name: p.grad for name, p in model.named_parameters()}))
     expected = [
-        soap(w, g, max_side, orthogonalize, **OPTIONS)
+        soap(w, g, max_side, orthogonalize, **variant, **OPTIONS)
         for w, *g in zip(start, *history, strict=True)
     ]
     torch.testing.assert_close(zoo_blocks(weights(model)), expected, atol=1e-6, rtol=0)
@@ -55,7 +72,7 @@ def test_a_constant_gradient_is_followed_along_its_polar_factor():
     layer = nn.Linear(4, 6, bias=False).double()
     u, _, vt = torch.linalg.svd(torch.randn(6, 4, dtype=torch.float64), full_matrices=False)
     layer.weight.grad = u * torch.tensor([8, 4, 2, 1]) @ vt
-    optimizer = SOAP(layer, lr=1.0, beta2=0.5, refresh=1)
+    optimizer = SOAP(layer, lr=1.0, beta2=0.5, refresh=1, **PAPER)
     for _ in range(80):
         before = layer.weight.clone()
         optimizer.step()
@@ -73,6 +90,24 @@ def test_the_state_moves_between_bucketings(monkeypatch):
     run(model, optimizer, range(4, 9))
     run(other, resumed, range(4, 9))
     torch.testing.assert_close(weights(other), weights(model))
+
+
+@pytest.mark.parametrize("scale", [1e-8, 1e8])
+@pytest.mark.parametrize("power", [0.65, 1.0])
+def test_the_scale_of_the_loss_does_not_matter(scale, power):
+    models = zoo(torch.float64), zoo(torch.float64)
+    for model, factor in zip(models, [1, scale], strict=True):
+        optimizer = SOAP(model, power=power, **OPTIONS)
+        for seed in range(6):
+            set_gradients(model, seed, factor)
+            optimizer.step()
+    torch.testing.assert_close(*(zoo_blocks(weights(model)) for model in models))
+
+
+def test_the_highest_power_of_the_least_eps_stays_finite():
+    model = zoo()
+    run(model, SOAP(model, power=1.0, eps=1e-40), range(4))
+    assert all(p.isfinite().all() for p in model.parameters())
 
 
 def test_a_long_side_takes_no_square_of_memory():
