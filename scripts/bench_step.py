@@ -84,8 +84,10 @@ def deepmd_muon(groups: Groups) -> list[Any]:
 
 CONTENDERS: dict[str, Callable[[Groups], list[Any]]] = {
     "nequip": nequip_muon,
+    "nequip-float32": lambda groups: [peers.in_float32(*nequip_muon(groups))],
     "torch": partial(on_matrices, torch.optim.Muon),
     "heavyball": heavyball_muon,
+    "heavyball-eager": lambda groups: list(map(peers.uncompiled, heavyball_muon(groups))),
     "deepmd": deepmd_muon,
     "adamw": lambda groups: [
         torch.optim.AdamW([p for g in groups for p in g["params"]], fused=True)
@@ -133,8 +135,8 @@ def main() -> None:
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--rounds", type=int, default=9)
     options = set_up(parser)
-    for name in "heavyball", "deepmd":
-        if name in options.contenders and importlib.util.find_spec(name) is None:
+    for name in "heavyball", "heavyball-eager", "deepmd":
+        if name in options.contenders and importlib.util.find_spec(name.split("-")[0]) is None:
             print(f"{name} is not installed, and is left out. See docs/benchmarks.md.")
             options.contenders.remove(name)
     print_row("model", "blocks", "optimizer", "ms", "kernels", "peak MiB", "first step, s")

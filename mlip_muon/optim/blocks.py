@@ -28,6 +28,10 @@ class Block(NamedTuple):
         strides = (0, 1, inputs) if transposed else (0, outputs, 1)
         return cls(offset, (1, inputs, outputs), strides)
 
+    def runs_along_inputs(self) -> bool:
+        """Whether neighbours in memory are inputs of one output, rather than the reverse."""
+        return self.strides[1] == 1 and (self.strides[2] != 1 or self.shape[1] > self.shape[2])
+
     def run(self) -> int:
         """A length such that each matrix is made of aligned, contiguous runs of it."""
         axes = list(zip(self.shape, self.strides, strict=True))
@@ -47,6 +51,12 @@ class Matrix(NamedTuple):
 
     shape: Shape
     pieces: tuple[Block, ...]
+
+    def run(self) -> int:
+        """As `Block.run`, with each run also aligned within the matrix."""
+        if len({piece.runs_along_inputs() for piece in self.pieces}) > 1:
+            return 1
+        return math.gcd(*(n for piece in self.pieces for n in (piece.run(), *piece.corner)))
 
     def positions(self) -> Tensor:
         """[count, inputs, outputs] indices into the flattened parameter; -1 where no piece lies."""

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mlip_muon.optim.blocks import Matrix, matrices
+from mlip_muon.optim.blocks import Matrix, Shape, matrices
 from mlip_muon.optim.plan import Entry
+from mlip_muon.optim.rule import SPARE
 
 Size = tuple[int, int]  # rows ≤ cols
 
@@ -48,8 +49,18 @@ class Member(NamedTuple):
 
 
 class Bucket(NamedTuple):
-    shape: tuple[int, int, int]
+    shape: Shape
     members: list[Member]
+    turned: int  # how many of its matrices, the last ones, have their columns contiguous
+
+    def halves(self) -> tuple[Shape, Shape]:
+        """The shapes of the straight and of the turned matrices, as they lie in memory."""
+        count, rows, cols = self.shape
+        return (count - self.turned, rows, cols), (self.turned, cols, rows)
+
+
+def _is_turned(matrix: Matrix) -> bool:
+    return (matrix.shape[1] > matrix.shape[2]) != matrix.pieces[0].runs_along_inputs()
 
 
 def _size(matrix: Matrix) -> Size:
@@ -96,7 +107,8 @@ def cluster(
 class Buckets:
     """Moves values between a flat vector of parameters and the padded batches.
 
-    The vector has one more entry than the parameters: a zero, from which padding is read.
+    The vector ends in `SPARE` zeros, from which padding is read. Values move in contiguous runs,
+    many times as fast as one by one, so a turned matrix is moved as it lies and then transposed.
     """
 
     def __init__(
@@ -106,6 +118,7 @@ class Buckets:
         kind: Callable[[Size], object] = lambda size: None,
     ) -> None:
         found = [(k, n, m) for k, e in enumerate(entries) for n, m in enumerate(matrices(e.blocks))]
+        found.sort(key=lambda item: _is_turned(item[2]))
         counts: Counter[Size] = Counter()
         for *_, matrix in found:
             counts[_size(matrix)] += matrix.shape[0]
@@ -116,42 +129,54 @@ class Buckets:
                 if _size(matrix) in sizes:
                     members.append(Member(k, n, matrix, slice(total, total + matrix.shape[0])))
                     total += matrix.shape[0]
-            self.buckets.append(Bucket((total, *_bound(sizes)), members))
+            turned = sum(m.matrix.shape[0] for m in members if _is_turned(m.matrix))
+            self.buckets.append(Bucket((total, *_bound(sizes)), members, turned))
         self.shapes = [bucket.shape for bucket in self.buckets]
-        self.sizes = [count * rows * cols for count, rows, cols in self.shapes]
+        self.halves = [bucket.halves() for bucket in self.buckets]
 
         starts = [0, *accumulate(torch.Size(entry.shape).numel() for entry in entries)]
-        sources = torch.cat([_sources(bucket, starts).flatten() for bucket in self.buckets])
-        targets = sources.new_empty(starts[-1] + 1)
+        lengths = [shape[2] for halves in self.halves for shape in halves if shape[0]]
+        self.run = math.gcd(SPARE, *starts, *lengths, *(matrix.run() for *_, matrix in found))
+        parts = [x.flatten() for bucket in self.buckets for x in _sources(bucket, starts)]
+        sources = torch.cat(parts)[:: self.run] // self.run
+        targets = sources.new_empty(starts[-1] // self.run + 1)
         targets[sources] = torch.arange(len(sources), device="cpu")
         self.sources, self.targets = sources.to(device), targets[:-1].to(device)
 
-        # Runs of this many entries lie within one matrix, whose number `owners` gives.
-        self.run = math.gcd(*starts, *(b.run() for entry in entries for b in entry.blocks))
+        # The number of the matrix that each run lies in.
         self.counts = [count for count, _, _ in self.shapes]
         areas = [rows * cols for count, rows, cols in self.shapes for _ in range(count)]
         ends = torch.tensor(areas, device="cpu").cumsum(0)
-        firsts = targets[: -1 : self.run].contiguous()
-        self.owners = torch.searchsorted(ends, firsts, right=True).to(device)
+        self.owners = torch.searchsorted(ends, targets[:-1] * self.run, right=True).to(device)
 
     def has_gradient(self, flat: Tensor) -> list[Tensor]:
-        """[entries + 1] -> one [count, 1, 1] for each bucket: whether a matrix is not all zero.
+        """A flat vector -> one [count, 1, 1] for each bucket: whether a matrix is not all zero.
 
         It is for an element that the batch lacks. Its fading momentum, once normalised, would go
         on taking steps of full size.
         """
-        runs = flat[:-1].view(-1, self.run).abs().amax(1)
+        runs = flat[:-SPARE].view(-1, self.run).abs().sum(1)
         totals = flat.new_zeros(sum(self.counts)).index_add(0, self.owners, runs)
         return list((totals > 0).view(-1, 1, 1).split(self.counts))
 
     def gather(self, flat: Tensor) -> list[Tensor]:
-        """[entries + 1] -> one [count, rows, cols] for each bucket."""
-        parts = _take(flat, self.sources).split(self.sizes)
-        return [part.view(shape) for part, shape in zip(parts, self.shapes, strict=True)]
+        """A flat vector -> one [count, rows, cols] for each bucket."""
+        moved = flat.view(-1, self.run).index_select(0, self.sources).flatten()
+        parts = iter(moved.split([math.prod(shape) for pair in self.halves for shape in pair]))
+        batches = []
+        for straight, turned in self.halves:
+            first, second = next(parts).view(straight), next(parts).view(turned)
+            batches.append(torch.cat([first, second.mT]) if turned[0] else first)
+        return batches
 
-    def scatter(self, batches: Sequence[Tensor]) -> Tensor:
-        """One [count, rows, cols] for each bucket -> [entries]."""
-        return _take(torch.cat([batch.flatten() for batch in batches]), self.targets)
+    def scatter(self, batches: Sequence[Tensor], flat: Tensor) -> None:
+        """Write one [count, rows, cols] for each bucket into a flat vector."""
+        parts = []
+        for batch, (straight, turned) in zip(batches, self.halves, strict=True):
+            first, second = batch.split([straight[0], turned[0]])
+            parts += [first.flatten(), second.mT.flatten()]
+        runs = torch.cat(parts).view(-1, self.run)
+        torch.index_select(runs, 0, self.targets, out=flat[:-SPARE].view(-1, self.run))
 
     def per_matrix(self, value: Callable[[int, int], float], like: Tensor) -> list[Tensor]:
         """`value(inputs, outputs)` as one [count, 1, 1] for each bucket."""
@@ -165,17 +190,13 @@ class Buckets:
         ]
 
 
-def _take(flat: Tensor, index: Tensor) -> Tensor:
-    """`flat[index]`. On a CPU this is twice as fast as `take`, and its rows use all threads."""
-    rows = math.gcd(len(index), 64)
-    return flat.expand(rows, -1).gather(1, index.view(rows, -1)).flatten()
-
-
-def _sources(bucket: Bucket, starts: list[int]) -> Tensor:
+def _sources(bucket: Bucket, starts: list[int]) -> tuple[Tensor, Tensor]:
+    """Where in the flat vector each entry of the bucket's halves lies."""
     sources = torch.full(bucket.shape, starts[-1], device="cpu")
     for member in bucket.members:
         local = member.matrix.positions()
         local = local.mT if local.shape[1] > local.shape[2] else local
         index = torch.where(local < 0, starts[-1], local + starts[member.parameter])
         sources[member.rows, : member.size[0], : member.size[1]] = index
-    return sources
+    straight, turned = sources.split([len(sources) - bucket.turned, bucket.turned])
+    return straight, turned.mT

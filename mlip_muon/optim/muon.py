@@ -33,7 +33,7 @@ class MuonRule(MatrixRule):
             iterate(x, self.quintics, self.working).to(self.dtype).mul_(active * scale * -self.lr)
             for x, active, scale in batches
         ]
-        self.buffer[:-1] = self.buckets.scatter(changes)
+        self.buckets.scatter(changes, self.buffer)
 
     def _direction(self, grad: Tensor, ok: Tensor) -> Tensor:
         """Update the momentum, and return what is to be orthogonalized. `grad` is overwritten."""

@@ -85,7 +85,8 @@ def has_native_bfloat16(device: torch.device) -> bool:
 def iterate(x: Tensor, quintics: Sequence[Quintic], dtype: torch.dtype) -> Tensor:
     """[batch, rows, cols] with rows ≤ cols -> the same shape in `dtype`. Zero padding is exact."""
     # The largest entry goes first: the squares in a norm would overflow or vanish.
-    x = x / x.abs().amax((1, 2), keepdim=True).clamp(min=torch.finfo(x.dtype).tiny)
+    largest = torch.maximum(x.amax((1, 2), keepdim=True), -x.amin((1, 2), keepdim=True))
+    x = x / largest.clamp(min=torch.finfo(x.dtype).tiny)
     x = x.div_(torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1e-30)).to(dtype)
     if dtype == torch.bfloat16 or x.shape[2] <= GRAM_ASPECT * x.shape[1]:
         for a, b, c in quintics:

@@ -10,6 +10,7 @@ from mlip_muon.optim.parameters import parameter_shapes, unflatten
 from mlip_muon.optim.plan import Entry
 
 Options = Mapping[str, Any]
+SPARE = 32  # zeros at the end of a flat vector, and so the longest run that is moved as one
 
 
 class Rule:
@@ -70,10 +71,10 @@ class FlatRule(Rule):
         self._written: dict[str, float] = {}
 
     def new_flat(self, dtype: torch.dtype | None = None) -> tuple[Tensor, list[Tensor]]:
-        """A zero vector with a spare last entry, and its views in the parameters' shapes."""
+        """A zero vector with spare entries, and its views in the parameters' shapes."""
         size = sum(p.numel() for p in self.params)
-        flat = torch.zeros(size + 1, dtype=dtype or self.dtype, device=self.device)
-        return flat, unflatten(flat[:-1], parameter_shapes(self.params))
+        flat = torch.zeros(size + SPARE, dtype=dtype or self.dtype, device=self.device)
+        return flat, unflatten(flat[:-SPARE], parameter_shapes(self.params))
 
     def new_state(self, key: str, dtype: torch.dtype | None = None) -> Tensor:
         flat, views = self.new_flat(dtype)

@@ -145,7 +145,7 @@ class SOAPRule(MatrixRule):
                 update = iterate(update, self.quintics, self.working).to(self.dtype)
             length = torch.linalg.vector_norm(update, dim=(1, 2), keepdim=True)
             changes.append(update * (norm * -self.lr / (length + TINY)))
-        self.buffer[:-1] = self.buckets.scatter(changes)
+        self.buckets.scatter(changes, self.buffer)
 
     def apply(self, ok: Tensor) -> None:
         if self._is_due:

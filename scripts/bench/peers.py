@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from ase import Atoms
@@ -48,6 +49,18 @@ def timing_peer(config: ModelConfig, elements: Sequence[int], **options: Any) ->
     Its first layer is then smaller than ours, so the comparison leans its way.
     """
     return nequip_like(config, elements, type_embed_num_features=len(elements), **options)
+
+
+def in_float32(optimizer: Any) -> Any:
+    """NequIP's Muon without its cast to bfloat16, which a CPU may have to emulate."""
+    optimizer.step = patch.object(Tensor, "bfloat16", Tensor.float)(optimizer.step)
+    return optimizer
+
+
+def uncompiled(optimizer: Any) -> Any:
+    """One of heavyball's, which would otherwise compile for minutes, once for each shape."""
+    optimizer.step = patch("heavyball.utils.compile_mode", None)(optimizer.step)
+    return optimizer
 
 
 def transforms(elements: Sequence[int], cutoff: float) -> list[Any]:

@@ -6,7 +6,6 @@ import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -77,17 +76,14 @@ def nequip_muon(model: nn.Module, lr: float) -> torch.optim.Optimizer:
         groups[0]["e3nn_reshaping"] = dict(enumerate(owner.weight_index_slices for owner in owners))
         groups[1]["params"] = [model.get_parameter(e.name) for e in plan if not e.blocks]
     optimizer = MuonWithAuxAdam(groups)
-    if not has_native_bfloat16(groups[0]["params"][0].device):
-        # In its favour: float32 is more exact, and much faster than emulated bfloat16.
-        optimizer.step = patch.object(Tensor, "bfloat16", Tensor.float)(optimizer.step)
-    return optimizer
+    is_native = has_native_bfloat16(groups[0]["params"][0].device)
+    return optimizer if is_native else peers.in_float32(optimizer)
 
 
 def heavyball_soap(model: nn.Module, lr: float) -> torch.optim.Optimizer:
     """It cannot see blocks, so it is given a 2-D view of each."""
     import heavyball
 
-    heavyball.utils.compile_mode = None  # it would compile for each shape, for many minutes
     views = []
     for entry in make_plan(model):
         p = model.get_parameter(entry.name)
@@ -102,7 +98,7 @@ def heavyball_soap(model: nn.Module, lr: float) -> torch.optim.Optimizer:
         model.zero_grad()
 
     optimizer.register_step_pre_hook(hand_over)
-    return optimizer
+    return peers.uncompiled(optimizer)
 
 
 MODELS = {"ours": (Potential, ModelConfig()), "nequip": (NequIP, ModelConfig(l_max=1, width=16))}

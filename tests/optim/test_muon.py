@@ -7,9 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from mlip_muon import Muon, orthogonalize, param_groups
+from mlip_muon import Muon, make_plan, orthogonalize, param_groups
 from mlip_muon.nn import EdgeMLP, IrrepsLinear
+from mlip_muon.nn.linear import ElementLinear
 from mlip_muon.optim import buckets, newton_schulz
+from mlip_muon.optim.rule import SPARE
 from tests.optim import reference
 from tests.optim.reference import assert_same, run, set_gradients, weights, zoo, zoo_blocks
 
@@ -195,14 +197,29 @@ def test_a_changed_option_takes_effect():
     assert_same(weights(model), weights(other))
 
 
-@given(st.lists(st.integers(2, 12), min_size=2, max_size=12), st.sampled_from([1, 4]))
+@given(st.lists(st.integers(2, 12), min_size=4, max_size=12), st.sampled_from([1, 4]))
 def test_gathering_and_scattering_lose_nothing(widths, unit):
-    model = EdgeMLP([unit * width for width in widths])
-    layout = buckets.Buckets(list(Muon(model).plan), torch.device("cpu"))
-    flat = torch.cat([model.weight.detach(), torch.zeros(1)])
-    batches = layout.gather(flat)
-    assert_same(layout.scatter(batches), flat[:-1])
-    assert sum(batch.count_nonzero() for batch in batches) == len(model.weight)
+    a, b, c, d, *_ = widths = [unit * width for width in widths]
+    modules = [
+        EdgeMLP(widths),
+        nn.Linear(a, b, bias=False),
+        IrrepsLinear(f"{a}x0e+{b}x0e", f"{c}x0e+{d}x0e"),
+        ElementLinear([c], 3, [d]),
+    ]
+    params = [module.weight.detach().flatten() for module in modules]
+    plan = list(make_plan(nn.ModuleList(modules), include="3"))
+    layout = buckets.Buckets(plan, torch.device("cpu"))
+    assert layout.run >= unit
+    flat = torch.cat([*params, torch.zeros(SPARE)])
+    batches, back = layout.gather(flat), torch.zeros_like(flat)
+    for batch, bucket in zip(batches, layout.buckets, strict=True):
+        for member in bucket.members:
+            blocks = params[member.parameter][member.matrix.positions()]
+            blocks = blocks.mT if blocks.shape[1] > blocks.shape[2] else blocks
+            assert_same(batch[member.rows, : member.size[0], : member.size[1]], blocks)
+    layout.scatter(batches, back)
+    assert_same(back, flat)
+    assert sum(batch.count_nonzero() for batch in batches) == flat.count_nonzero()
     sparse = flat * (torch.rand(len(flat)) < 0.01)
     expected = [batch.ne(0).any((1, 2), keepdim=True) for batch in layout.gather(sparse)]
     assert_same(layout.has_gradient(sparse), expected)
