@@ -1,5 +1,6 @@
 # mlip-muon train acac/train_300K.xyz --out run --config models/acetylacetone.yaml
-epochs: 160
+epochs: 300
 lr: 0.04
-weight_decay: 0.003
+weight_decay: 0.002
+validation_fraction: 0.05
 compile: true

@@ -61,9 +61,10 @@ def test_dynamics_conserve_energy_and_reuse_the_neighbour_list(shared):
 
 
 def test_the_cards_errors(shared):
-    assert evaluate(load_potential(MOLECULE), shared / "data/acac/test_MD_300K.xyz")[
-        "forces_mae"
-    ] == pytest.approx(0.0061, abs=1e-4)
+    # The RMSE, since a few frames with a short O–H bond would show in no mean.
+    for kelvin, rmse in (300, 0.0068), (600, 0.0301):
+        errors = evaluate(load_potential(MOLECULE), shared / f"data/acac/test_MD_{kelvin}K.xyz")
+        assert errors["forces_rmse"] == pytest.approx(rmse, abs=1e-4)
     assert evaluate(load_potential(SILICON), shared / "data/si/test.xyz")[
         "forces_mae"
     ] == pytest.approx(0.052, abs=1e-3)
