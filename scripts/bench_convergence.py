@@ -27,7 +27,7 @@ HOPELESS = 1.15  # times the goal: a first seed this far off ends the trial of a
 SCHEDULES = {  # epochs
     ("ours", "acac"): [12, 48],
     ("ours", "si"): [6, 24],
-    ("nequip", "acac"): [24],
+    ("nequip", "acac"): [12],
     ("nequip", "si"): [12],
 }
 
