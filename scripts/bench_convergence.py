@@ -4,31 +4,25 @@ Each point is a whole run, with its own warm-up and decay. Run it again to resum
 """
 
 import argparse
-import inspect
 import math
 from itertools import product
 from pathlib import Path
 from statistics import mean, stdev
 
-from bench.runs import FILES, MODELS, Job, Runs
+from bench.runs import DEFAULTS, FILES, MODELS, Job, Runs
 from bench.timing import print_row, set_up
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
-from mlip_muon import SOAP, Muon
-
-OURS = {
-    name: inspect.signature(cls).parameters["lr"].default
-    for name, cls in [("soap", SOAP), ("muon", Muon)]
-}
+OURS = {name: options["lr"] for name, options in DEFAULTS.items()}
 FIRST_GUESSES = {"adamw": 0.04, "nequip-muon": 0.08, "heavyball-soap": 0.04}
-FRACTIONS = (8, 6, 4, 3, 2)  # of the schedule, for the search of the shortest
+FRACTIONS = (12, 8, 7, 6, 5, 4, 3, 2)  # of the schedule, for the search of the shortest
 HOPELESS = 1.15  # times the goal: a first seed this far off ends the trial of a schedule
 SCHEDULES = {  # epochs
     ("ours", "acac"): [12, 48],
     ("ours", "si"): [6, 24],
-    ("nequip", "acac"): [12],
-    ("nequip", "si"): [12],
+    ("nequip", "acac"): [12, 48],
+    ("nequip", "si"): [6, 24],
 }
 
 
@@ -48,8 +42,7 @@ def summary(runs: Runs, job: Job, seeds: int) -> dict[str, float]:
     rows = [runs[job._replace(seed=seed)] for seed in range(seeds)]
     errors = [row["test"] or math.inf for row in rows]
     spread = stdev(errors) if seeds > 1 and math.isfinite(sum(errors)) else math.nan
-    found = {"error": mean(errors), "spread": spread, "steps": rows[0]["steps"], "lr": job.lr}
-    return found | {"seconds": mean(row["seconds"] for row in rows), "epochs": job.epochs}
+    return {"error": mean(errors), "spread": spread, "steps": rows[0]["steps"], "lr": job.lr}
 
 
 def compare(
@@ -63,14 +56,18 @@ def compare(
     for name in options.rules:
         job, points[name] = base._replace(optimizer=name, lr=OURS[name]), []
         goal = points["adamw"][0]["error"]
-        for epochs in sorted({max(1, base.epochs // n) for n in FRACTIONS} - {base.epochs}):
+        for epochs in sorted({max(1, round(base.epochs / n)) for n in FRACTIONS} - {base.epochs}):
             short = job._replace(epochs=epochs)
             if (runs[short]["test"] or math.inf) <= HOPELESS * goal:
                 points[name].append(summary(runs, short, options.seeds))
                 if points[name][-1]["error"] <= goal:
                     break
         points[name].append(summary(runs, job, options.seeds))
-    return points
+    paces = runs.paces([base._replace(optimizer=name) for name in points])
+    return {
+        name: [x | {"seconds": x["steps"] * paces[name]} for x in found]
+        for name, found in points.items()
+    }
 
 
 def sensitivity(runs: Runs, base: Job, rules: list[str]) -> None:
@@ -107,9 +104,10 @@ def report(title: str, points: dict[str, list[dict[str, float]]]) -> None:
 
 
 def plot(results: dict[Job, dict[str, list[dict[str, float]]]], key: str, path: Path) -> None:
-    cases = sorted({job[:2] for job in results})
-    figure = Figure(figsize=(4.6 * len(cases), 3.6), layout="constrained")
-    for axes, case in zip(figure.subplots(1, len(cases), squeeze=False)[0], cases, strict=True):
+    cases = list(dict.fromkeys(job[:2] for job in results))
+    shape = len({model for model, _ in cases}), len({data for _, data in cases})
+    figure = Figure(figsize=(4.6 * shape[1], 3.4 * shape[0]), layout="constrained")
+    for axes, case in zip(figure.subplots(*shape, squeeze=False).flat, cases, strict=True):
         schedules = [points for job, points in results.items() if job[:2] == case]
         for name in schedules[0]:
             rows = sorted(

@@ -1,9 +1,12 @@
 """Whole training runs that differ in the optimizer alone, remembered in a file."""
 
+import inspect
 import json
 import math
 import time
+from collections.abc import Callable
 from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,10 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from bench import peers
-from mlip_muon import make_plan
+from bench.timing import interleaved
+from mlip_muon import SOAP, Muon, make_plan
 from mlip_muon.data import Dataset, Graph, statistics
 from mlip_muon.optim.newton_schulz import has_native_bfloat16
 from mlip_muon.potential import ModelConfig, Potential
+from mlip_muon.potential.model import REVISION
 from mlip_muon.training import TrainConfig, setup
 from mlip_muon.training.distributed import Team
 from mlip_muon.training.loop import Trainer, make_optimizer
@@ -103,6 +108,11 @@ def heavyball_soap(model: nn.Module, lr: float) -> torch.optim.Optimizer:
 
 MODELS = {"ours": (Potential, ModelConfig()), "nequip": (NequIP, ModelConfig(l_max=1, width=16))}
 PEERS = {"nequip-muon": nequip_muon, "heavyball-soap": heavyball_soap}
+DEFAULTS = {
+    name: {k: p.default for k, p in list(inspect.signature(cls).parameters.items())[1:]}
+    for name, cls in [("soap", SOAP), ("muon", Muon)]
+}
+PACE_ROUNDS, PACE_STEPS = 12, 20  # two of SOAP's periods in a turn
 
 
 class Runs:
@@ -115,16 +125,46 @@ class Runs:
         self._objectives: dict[Any, Objective] = {}
 
     def __getitem__(self, job: Job) -> dict[str, Any]:
-        for row in map(json.loads, self.path.read_text().splitlines()):
-            if job._asdict().items() <= row.items():
-                return row
-        row = job._asdict() | self._train(job)
-        with self.path.open("a") as file:
-            print(json.dumps(row), file=file)
-        print(*job, f"-> {row['validation']} meV/Å in {row['seconds']} s", flush=True)
-        return row
+        # What was measured on another potential, or with other defaults, is not used again.
+        key = job._asdict() | {"revision": REVISION}
+        key |= {"defaults": DEFAULTS[job.optimizer]} if job.optimizer in DEFAULTS else {}
+        return self._remembered(key, lambda: self._train(job))
 
-    def _train(self, job: Job) -> dict[str, Any]:
+    def paces(self, jobs: list[Job]) -> dict[str, float]:
+        """Seconds for a training step under each job's optimizer, on the first job's model.
+
+        They take turns, since a machine's speed drifts between whole runs.
+        """
+
+        def measure() -> dict[str, Any]:
+            steps = {job.optimizer: self._stepper(job) for job in jobs}
+            interleaved(steps, 2, lambda _: PACE_STEPS)  # compiles
+            timings = interleaved(steps, PACE_ROUNDS, lambda _: PACE_STEPS)
+            return {"paces": {name: round(x.median, 5) for name, x in timings.items()}}
+
+        key = dict(zip(Job._fields[:4], jobs[0], strict=False))
+        key |= {"revision": REVISION, "timed": sorted(job.optimizer for job in jobs)}
+        return self._remembered(key, measure)["paces"]
+
+    def _remembered(self, key: dict[str, Any], measure: Callable[[], dict]) -> dict[str, Any]:
+        for row in map(json.loads, self.path.read_text().splitlines()):
+            if key.items() <= row.items():
+                return row
+        found = measure()
+        with self.path.open("a") as file:
+            print(json.dumps(key | found), file=file)
+        print(*(x for x in key.values() if not isinstance(x, dict)), "->", found, flush=True)
+        return key | found
+
+    def _stepper(self, job: Job) -> Callable[[], None]:
+        """Steps on the same batches for every job. A tiny rate keeps the shared model sound."""
+        trainer, _ = self._trainer(job._replace(lr=1e-4))
+        order = np.random.default_rng(0).permutation(trainer.indices)
+        batches = cycle(trainer.dataset.partition(order, job.batch_size)[:PACE_STEPS])
+        return lambda: trainer.step(next(batches))
+
+    def _trainer(self, job: Job) -> tuple[Trainer, np.ndarray]:
+        """A run at its start, and the frames that it holds out."""
         options = {key: getattr(job, key) for key in ("epochs", "batch_size", "seed", "lr")}
         rule = "adamw" if job.optimizer in PEERS else job.optimizer
         network, architecture = MODELS[job.model]
@@ -134,7 +174,7 @@ class Runs:
             self._datasets[job.data] = [
                 Dataset(self.data / x, config.model.cutoff) for x in FILES[job.data]
             ]
-        dataset, test = self._datasets[job.data]
+        dataset, _ = self._datasets[job.data]
         kept, held = setup.split(dataset, TrainConfig())
         torch.manual_seed(job.seed)
         fresh = network(architecture, *statistics(dataset, kept))
@@ -148,7 +188,11 @@ class Runs:
             if job.optimizer in PEERS
             else make_optimizer(model, config)
         )
-        trainer = Trainer(objective, optimizer, dataset, kept, config, Team(self.device))
+        return Trainer(objective, optimizer, dataset, kept, config, Team(self.device)), held
+
+    def _train(self, job: Job) -> dict[str, Any]:
+        trainer, held = self._trainer(job)
+        dataset, test = self._datasets[job.data]
 
         def error(frames: Dataset, indices: np.ndarray) -> float | None:
             value = as_metrics(0, error_sums(predictions(trainer.averaged, frames, indices)))[
@@ -165,6 +209,6 @@ class Runs:
             trainer.close_epoch()
         # Steps that compile are counted as ordinary ones.
         usual = np.median(durations)
-        seconds = sum(usual if x > max(1, 20 * usual) else x for x in durations)
+        seconds = float(sum(usual if x > max(1, 20 * usual) else x for x in durations))
         errors = {"validation": error(dataset, held), "test": error(test, np.arange(len(test)))}
         return errors | {"steps": len(durations), "seconds": round(seconds, 1)}
