@@ -41,8 +41,9 @@ def assert_predicts_as_stored(model, folder):
     ("name", "cls", "options"),
     [("muon", Muon, {}), ("sgd", Muon, {"adam": {"rule": "sgd"}}), ("soap", SOAP, {})],
 )
-def test_an_optimizer_state_takes_the_same_next_step(folder, name, cls, options):
-    stored, model = load(folder / f"{name}.pt"), zoo(torch.float64)
+@pytest.mark.parametrize("version", ["1", "2", "3"])
+def test_an_optimizer_state_takes_the_same_next_step(version, name, cls, options):
+    stored, model = load(FIRST.with_name(version) / f"{name}.pt"), zoo(torch.float64)
     optimizer = cls(model, **options)
     model.load_state_dict(stored["before"])
     optimizer.load_state_dict(stored["optimizer"])

@@ -1,5 +1,6 @@
 """Fill in the options that a group leaves to the optimizer."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -10,6 +11,7 @@ from mlip_muon.optim.options import check_options
 from mlip_muon.optim.rule import Rule
 
 REST_RULES: dict[str, type[Rule]] = {"adamw": AdamWRule, "sgd": SGDRule}
+INHERITED = ("lr", "anneal", "weight_decay")  # by the rest, from the matrices
 
 
 class Defaults(NamedTuple):
@@ -18,6 +20,7 @@ class Defaults(NamedTuple):
     matrix_rule: str
     matrix: dict[str, Any]
     rest: dict[str, Any]
+    adamw: Mapping[str, Any] = {}
 
     def complete(self, given: Group, where: str) -> Group:
         """The group with its rule and all that rule's options, checked."""
@@ -29,16 +32,16 @@ class Defaults(NamedTuple):
             raise ValueError(f"rule of {where} is {name!r}. It must be {' or '.join(names)}.")
         defaults = self.matrix
         if not group["use_muon"]:
-            defaults = {key: self.matrix[key] for key in ("lr", "weight_decay")}
-            defaults |= REST_RULES[name].defaults
+            defaults = {key: value for key, value in self.matrix.items() if key in INHERITED}
+            defaults |= REST_RULES[name].defaults | dict(self.adamw if name == "adamw" else {})
 
         # Options of a group that was split by shape: each part leaves those of the other.
         shared, either = group.pop("shared", {}), {*self.matrix, *AdamWRule.defaults}
         group = {k: v for k, v in shared.items() if k in defaults or k not in either} | group
         options = dict(defaults)
         for layer in (self.rest, group) if name == rest_rule else (group,):
-            # A rate given for the rest is its own, not a multiple of the matrices'.
-            options |= {"lr_ratio": 1.0} if "lr" in layer and "lr_ratio" in options else {}
+            if "lr" in layer and not group["use_muon"]:  # its own, which follows no other
+                options |= {"lr_ratio": 1.0} | ({"anneal": 0.0} if "anneal" in options else {})
             options |= layer
         check_options(options, defaults, f"{where} ({name})")
         if isinstance(options["lr"], Tensor):  # schedulers write each group's rate in place

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from mlip_muon.compiler import require_compiler
+from mlip_muon.optim.annealing import Annealing
 from mlip_muon.optim.defaults import REST_RULES, Defaults
 from mlip_muon.optim.groups import Group, check_supported, param_groups, with_plan
 from mlip_muon.optim.matrix_rule import MatrixRule
@@ -31,12 +32,16 @@ class BlockOptimizer(torch.optim.Optimizer):
     """One matrix rule on the blocks of a plan, and an elementwise rule on the rest."""
 
     matrix_rule: ClassVar[tuple[str, type[MatrixRule]]]
+    adamw_defaults: ClassVar[dict[str, Any]] = {}  # where they are not the rule's own
 
     def __init__(
         self, params: Params, matrix: Mapping[str, Any], rest: Mapping[str, Any], compile: bool
     ) -> None:
-        self._defaults = Defaults(self.matrix_rule[0], plain(matrix), plain(rest))
+        self._defaults = Defaults(
+            self.matrix_rule[0], plain(matrix), plain(rest), self.adamw_defaults
+        )
         self._compile, self._calls, self._skipped = compile, 0, torch.zeros((), dtype=torch.int64)
+        self._annealing = Annealing()
         self._forget_rules()
         for is_matrix in True, False:  # so that an option is checked even if no group takes it
             self._defaults.complete({"use_muon": is_matrix}, "the optimizer")
@@ -98,10 +103,12 @@ class BlockOptimizer(torch.optim.Optimizer):
         pairs = self._current_rules()
         rules = [rule for _, rule in pairs]
         grads = [self._gradients(rule) for rule in rules]
+        options = [self._annealing.step(*numbered) for numbered in enumerate(self.param_groups)]
         device = rules[0].device
         with torch.autocast(device.type, enabled=False):
             sizes = [
-                r.prepare(x, group, self._calls) for (group, r), x in zip(pairs, grads, strict=True)
+                r.prepare(x, options[k], self._calls)
+                for (k, r), x in zip(pairs, grads, strict=True)
             ]
             ok = torch.stack([size.to(device) for size in sizes]).isfinite().all()
             if isinstance(skip, Tensor):
@@ -134,10 +141,10 @@ class BlockOptimizer(torch.optim.Optimizer):
         self._published: set[Tensor] = set()
         self._advance: Callable[[list[Rule], Tensor], None] = _advance
 
-    def _current_rules(self) -> list[tuple[Group, Rule]]:
+    def _current_rules(self) -> list[tuple[int, Rule]]:
         """Check every group, and follow what the user changed: options, devices or state."""
         if self._published and not any(self.state.values()):  # all was cleared: start afresh
-            self._calls = 0
+            self._calls, self._annealing = 0, Annealing()
         signature = []
         for index, group in enumerate(self.param_groups):
             rule = self._rule_class(group)
@@ -154,7 +161,7 @@ class BlockOptimizer(torch.optim.Optimizer):
             self._built_for = signature
         for _, built in self._rules:
             self._adopt(built)
-        return [(self.param_groups[index], built) for index, built in self._rules]
+        return self._rules
 
     def _rule_class(self, group: Group) -> type[Rule]:
         return self.matrix_rule[1] if group["use_muon"] else REST_RULES[group["rule"]]
@@ -194,7 +201,8 @@ class BlockOptimizer(torch.optim.Optimizer):
                 self._published.remove(p)
 
     def state_dict(self) -> dict[str, Any]:
-        counts = {"calls": self._calls, "skipped": self._skipped}
+        counts: dict[str, Any] = {"calls": self._calls, "skipped": self._skipped}
+        counts["travel"] = self._annealing.travel(len(self.param_groups))
         return super().state_dict() | {"mlip_muon": {"format": FORMAT, **counts}}
 
     @torch.no_grad()
@@ -232,14 +240,15 @@ class BlockOptimizer(torch.optim.Optimizer):
         self.state.update(state)
         self._current_rules()
         self._calls = saved["mlip_muon"]["calls"]
+        self._annealing = Annealing(saved["mlip_muon"].get("travel", ()))
         self._skipped.fill_(int(saved["mlip_muon"]["skipped"]))
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = ("_defaults", "_compile", "_calls", "_skipped")
+        own = ("_defaults", "_compile", "_calls", "_skipped", "_annealing")
         return super().__getstate__() | {key: getattr(self, key) for key in own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__({"_annealing": Annealing()} | state)  # older pickles have none
         self._forget_rules()

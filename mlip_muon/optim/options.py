@@ -63,6 +63,7 @@ _COUNT: Check = (lambda v: type(v) is int and v >= 1, "a whole number, 1 or more
 _CHECKS: dict[str, Check] = {
     "lr": _SIZE,
     "lr_ratio": _SIZE,
+    "anneal": _SIZE,
     "weight_decay": _SIZE,
     "eps": (lambda v: _number(v) and v > 0, "a finite number above 0"),
     "momentum": _FRACTION,

@@ -25,7 +25,7 @@ class Rule:
 
     defaults: ClassVar[dict[str, Any]]
     # Options that are read at every step. A change of any other builds the rule anew.
-    scheduled: ClassVar[tuple[str, ...]] = ("lr", "lr_ratio", "weight_decay", "momentum")
+    scheduled: ClassVar[tuple[str, ...]] = ("lr", "lr_ratio", "anneal", "weight_decay", "momentum")
 
     def __init__(self, params: list[Tensor], entries: Sequence[Entry], options: Options) -> None:
         self.params, self.entries = params, entries

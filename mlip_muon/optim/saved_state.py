@@ -12,7 +12,7 @@ from mlip_muon.optim.options import plain
 from mlip_muon.optim.plan import Entry
 from mlip_muon.optim.rule import Rule
 
-FORMAT = 2
+FORMAT = 3
 
 
 def _refuse(difference: str) -> ValueError:
@@ -33,6 +33,8 @@ def upgraded(saved: dict[str, Any]) -> dict[str, Any]:
     check_format("The optimizer state", saved["mlip_muon"]["format"], FORMAT)
     added = {"power": 0.5, "momentum_warmup": 0.0}  # in format 2
     groups = [added | x if x["rule"] == "soap" else x for x in saved["param_groups"]]
+    if any(x["rule"] == "soap" for x in groups):
+        groups = [{"anneal": 0.0} | x for x in groups]  # in format 3
     return saved | {"param_groups": groups}
 
 

@@ -159,7 +159,9 @@ class SOAP(BlockOptimizer):
 
     Args:
         params: The model, groups or parameters, as for `Muon`.
-        lr: The learning rate, on the scale of `Muon`'s.
+        lr: The learning rate before annealing, on the scale of `Muon`'s.
+        anneal: A step's rate is `lr / (1 + anneal × S)`, where S sums the squares of the rates
+            of all steps before it. 0 leaves the rate as it is given.
         weight_decay: Decoupled weight decay. Biases, norms and gains get none.
         momentum: The share of the past in the Nesterov momentum.
         momentum_warmup: The momentum of step t is at most t / (t + this).
@@ -169,19 +171,21 @@ class SOAP(BlockOptimizer):
         refresh: Steps between updates of the eigenbases.
         max_side: The longest side of a block that is rotated. It bounds time and memory.
         orthogonalize: Whether to orthogonalize SOAP's update, as Muon does its momentum.
-        adam: Options for the rest, as for `Muon`.
+        adam: Options for the rest, as for `Muon`, and `anneal`. `lr_ratio` is 0.15 by default.
         compile: Whether to compile the step, but for the refresh, into one graph.
     """
 
     matrix_rule: ClassVar = ("soap", SOAPRule)
+    adamw_defaults: ClassVar = {"lr_ratio": 0.15}
 
     def __init__(
         self,
         params: Params,
-        lr: float | Tensor = 0.12,
+        lr: float | Tensor = 0.4,
         *,
+        anneal: float = 1.0,
         weight_decay: float = 0.0,
-        momentum: float = 0.975,
+        momentum: float = 0.985,
         momentum_warmup: float = 5.0,
         beta2: float = 0.9,
         power: float = 0.65,
@@ -194,6 +198,7 @@ class SOAP(BlockOptimizer):
     ) -> None:
         options = {
             "lr": lr,
+            "anneal": anneal,
             "weight_decay": weight_decay,
             "momentum": momentum,
             "momentum_warmup": momentum_warmup,

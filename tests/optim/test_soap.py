@@ -8,7 +8,7 @@ from tests.optim import reference
 from tests.optim.reference import assert_same, run, set_gradients, weights, zoo, zoo_blocks
 
 OPTIONS = {"lr": 0.05, "momentum": 0.8, "beta2": 0.7, "eps": 1e-4, "refresh": 3}
-PAPER = {"power": 0.5, "momentum_warmup": 0}
+PAPER = {"power": 0.5, "momentum_warmup": 0, "anneal": 0}
 
 
 def soap(
@@ -18,6 +18,7 @@ def soap(
     orthogonalize,
     power,
     momentum_warmup,
+    anneal,
     lr,
     momentum,
     beta2,
@@ -27,7 +28,7 @@ def soap(
     """One block, unpadded, in the orientation in which it is stored."""
     bases = [torch.eye(n, dtype=weight.dtype) for n in weight.shape]
     covariances = [0 * basis for basis in bases]
-    first, second = 0 * weight, 0 * weight
+    first, second, rates = 0 * weight, 0 * weight, []
     for step, grad in enumerate(grads):
         left, right = bases
         beta1 = min(momentum, (step + 1) / (step + 1 + momentum_warmup))
@@ -38,7 +39,8 @@ def soap(
             left @ (ahead / (second.sqrt() + eps * second.max().sqrt()) ** (2 * power)) @ right.T
         )
         update = reference.newton_schulz(update) if orthogonalize else update
-        weight = weight - lr * 0.2 * update / update.square().mean().sqrt()
+        rates.append(lr / (1 + anneal * sum(rate**2 for rate in rates)))
+        weight = weight - rates[-1] * 0.2 * update / update.square().mean().sqrt()
         for axis, g in enumerate([grad, grad.T]):
             covariances[axis] = covariance = beta2 * covariances[axis] + (1 - beta2) * g @ g.T
             if len(g) <= max_side and (step < refresh or step % refresh == 0):
@@ -52,7 +54,7 @@ def soap(
 
 @pytest.mark.parametrize("orthogonalize", [False, True])
 @pytest.mark.parametrize("max_side", [1, 8, 99])
-@pytest.mark.parametrize("variant", [PAPER, {"power": 0.7, "momentum_warmup": 1.5}])
+@pytest.mark.parametrize("variant", [PAPER, {"power": 0.7, "momentum_warmup": 1.5, "anneal": 90}])
 def test_it_equals_the_per_block_version(max_side, orthogonalize, variant):
     model = zoo(torch.float64)
     optimizer = SOAP(model, max_side=max_side, orthogonalize=orthogonalize, **variant, **OPTIONS)
