@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from mlip_muon.cli import main
 from mlip_muon.cli.options import read_file
@@ -12,12 +13,14 @@ from mlip_muon.training import TrainConfig
 
 def test_train_then_evaluate(alloy_file, tmp_path, capsys):
     config, run = tmp_path / "my.yaml", tmp_path / "run"
-    config.write_text("lr: 1e-3\nepochs: 50\nmodel:\n  width: 4\n  layers: 2\n")
+    config.write_text("lr: 1e-3\nsoap_power: 0.5\nepochs: 50\nmodel:\n  width: 4\n  layers: 2\n")
     words = ["train", str(alloy_file), "--out", str(run)]
     assert main([*words, "--config", str(config), "--epochs", "1", "--model.l-max", "1"]) == 0
     assert "forces from forces" in (out := capsys.readouterr().out) and "validation RMSE" in out
     stored = read_file(run / "config.yaml", TrainConfig)
     assert [stored[k] for k in ("lr", "epochs", "model.width", "model.l_max")] == [1e-3, 1, 4, 1]
+    saved = torch.load(run / "checkpoint.pt", weights_only=True)
+    assert saved["trainer"]["optimizer"]["param_groups"][0]["power"] == 0.5
     assert main([*words, "--resume"]) == 0  # with the stored options
     capsys.readouterr()
     assert main(["evaluate", str(run / "model.safetensors"), str(alloy_file), "--json"]) == 0
@@ -52,6 +55,8 @@ def test_yaml_as_people_type_it(tmp_path, encoding):
         ("--epochs 0", "", "epochs is 0"),
         ("--lr nan", "", "lr"),
         ("--optimizer lion", "", "soap, muon, adamw"),
+        ("--soap-power 2", "", "soap_power is 2"),
+        ("--optimizer muon", "soap_anneal: 0", "soap_anneal does not apply to muon"),
         ("--device tpu", "", "device"),
         ("--energy-unit joule", "", "kcal/mol"),
         ("--init nothing.safetensors", "", "not a file"),

@@ -21,7 +21,7 @@ from tests.optim.reference import assert_same, weights, zoo
 FIRST = ROOT / "tests/stored/1"
 
 
-@pytest.fixture(params=["1", "2"])
+@pytest.fixture(params=["1", "2", "3"])
 def folder(request):
     return FIRST.with_name(request.param)
 
@@ -41,9 +41,8 @@ def assert_predicts_as_stored(model, folder):
     ("name", "cls", "options"),
     [("muon", Muon, {}), ("sgd", Muon, {"adam": {"rule": "sgd"}}), ("soap", SOAP, {})],
 )
-@pytest.mark.parametrize("version", ["1", "2", "3"])
-def test_an_optimizer_state_takes_the_same_next_step(version, name, cls, options):
-    stored, model = load(FIRST.with_name(version) / f"{name}.pt"), zoo(torch.float64)
+def test_an_optimizer_state_takes_the_same_next_step(folder, name, cls, options):
+    stored, model = load(folder / f"{name}.pt"), zoo(torch.float64)
     optimizer = cls(model, **options)
     model.load_state_dict(stored["before"])
     optimizer.load_state_dict(stored["optimizer"])
@@ -81,6 +80,14 @@ def test_a_checkpoint_resumes_to_the_same_model(folder, tmp_path):
     assert main(["train", str(FIRST / "frames.xyz"), "--out", str(tmp_path), "--resume"]) == 0
     resumed, unbroken = (load_potential(x / "model.safetensors") for x in (tmp_path, folder))
     torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), atol=1e-5, rtol=0)
+
+
+def test_a_checkpoint_refuses_an_option_that_it_did_not_run_with(folder, tmp_path, capsys):
+    for name in "checkpoint.pt", "config.yaml":
+        shutil.copy(folder / name, tmp_path)
+    words = ["train", str(FIRST / "frames.xyz"), "--out", str(tmp_path), "--resume"]
+    assert main([*words, "--soap-power", "0.5"]) == 2
+    assert "soap_power was None and is 0.5" in capsys.readouterr().err
 
 
 def test_weight_slices_load():

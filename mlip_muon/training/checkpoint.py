@@ -14,7 +14,7 @@ from mlip_muon.errors import InputError, check_format
 from mlip_muon.files import write_atomically
 from mlip_muon.training.config import TrainConfig
 
-FORMAT = 2
+FORMAT = 3
 FREE = ("compile", "device")  # options that may change when a run resumes
 
 
@@ -37,8 +37,7 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
                 raise zipfile.BadZipFile
         content = torch.load(path, map_location="cpu", weights_only=True)
         check_format(str(path), content["format"], FORMAT)
-        if content["format"] == 1:
-            _upgrade(content)
+        _upgrade(content)
     except InputError:
         raise
     except (
@@ -57,10 +56,12 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
 
 
 def _upgrade(content: dict[str, Any]) -> None:
-    """Format 1 left the peak rates to the defaults of its day."""
     options, trainer = content["config"], content["trainer"]
-    peak = options["lr"] or {"soap": 0.07, "muon": 0.1, "adamw": 0.04}[options["optimizer"]]
-    trainer["peaks"] = [peak] * len(trainer["optimizer"]["param_groups"])
+    if content["format"] < 2:  # it left the peak rates to the defaults of its day
+        peak = options["lr"] or {"soap": 0.07, "muon": 0.1, "adamw": 0.04}[options["optimizer"]]
+        trainer["peaks"] = [peak] * len(trainer["optimizer"]["param_groups"])
+    if content["format"] < 3:
+        options |= {"soap_anneal": None, "soap_power": None}
 
 
 def _flat(options: dict[str, Any]) -> dict[str, Any]:

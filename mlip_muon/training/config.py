@@ -21,6 +21,8 @@ class TrainConfig(ReadConfig):
         optimizer: soap, muon or adamw.
         lr: The peak learning rate. By default, the optimizer's own.
         weight_decay: Decoupled weight decay.
+        soap_anneal: How fast SOAP lowers its own rate, where 0 is not at all. By default, SOAP's.
+        soap_power: Of SOAP's second moment. With few frames, 0.5 overfits less than its default.
         warmup: The share of the run over which the rate rises. It then falls linearly to zero.
         averaging: The decay, per step, of the moving average of the weights.
         energy_weight: Of the error in energy per atom, in 1/eV.
@@ -42,6 +44,8 @@ class TrainConfig(ReadConfig):
     optimizer: str = "soap"
     lr: float | None = None
     weight_decay: float = 0.0
+    soap_anneal: float | None = None
+    soap_power: float | None = None
     warmup: float = 0.05
     averaging: float = 0.99
     energy_weight: float = 2.0
@@ -66,6 +70,8 @@ class TrainConfig(ReadConfig):
             "seed": (0, 2**32),
             "lr": (1e-12, 1e12),
             "weight_decay": (0, 1e3),
+            "soap_anneal": (0, 1e12),
+            "soap_power": (0.01, 1),
             "warmup": (0, 0.9),
             "averaging": (0, 0.999999),
             "energy_weight": (0, 1e9),
@@ -78,6 +84,16 @@ class TrainConfig(ReadConfig):
                 check_range(name, getattr(self, name), low, high)
         if not any(self.loss_weights):
             raise InputError("all three weights of the loss are 0. Make one of them positive.")
+        if self.soap_options and self.optimizer != "soap":
+            raise InputError(
+                f"soap_{min(self.soap_options)} does not apply to {self.optimizer}. Remove it, or "
+                "use the optimizer soap."
+            )
+
+    @property
+    def soap_options(self) -> dict[str, float]:
+        given = {"anneal": self.soap_anneal, "power": self.soap_power}
+        return {name: value for name, value in given.items() if value is not None}
 
     @property
     def loss_weights(self) -> tuple[float, float, float]:

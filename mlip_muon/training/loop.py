@@ -24,7 +24,7 @@ ADAMW_LR = 0.04
 
 
 def make_optimizer(model: Potential, config: TrainConfig) -> torch.optim.Optimizer:
-    options: dict[str, Any] = {"weight_decay": config.weight_decay}
+    options: dict[str, Any] = {"weight_decay": config.weight_decay, **config.soap_options}
     if config.optimizer == "adamw":
         trainable = [p for p in model.parameters() if p.requires_grad]
         return torch.optim.AdamW(
