@@ -1,7 +1,9 @@
 # mlip-muon train si/train.xyz --out run --config models/silicon.yaml
-epochs: 120
-batch_size: 2
-lr: 0.04
-energy_weight: 20
+epochs: 48
+soap_power: 0.5
+energy_weight: 40
 validation_fraction: 0.05
 compile: true
+model:
+  l_max: 3
+  width: 16

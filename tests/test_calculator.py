@@ -62,12 +62,12 @@ def test_dynamics_conserve_energy_and_reuse_the_neighbour_list(shared):
 
 def test_the_cards_errors(shared):
     # The RMSE, since a few frames with a short O–H bond would show in no mean.
-    for kelvin, rmse in (300, 0.0068), (600, 0.0301):
+    for kelvin, rmse in (300, 0.0063), (600, 0.0277):
         errors = evaluate(load_potential(MOLECULE), shared / f"data/acac/test_MD_{kelvin}K.xyz")
         assert errors["forces_rmse"] == pytest.approx(rmse, abs=1e-4)
-    assert evaluate(load_potential(SILICON), shared / "data/si/test.xyz")[
-        "forces_mae"
-    ] == pytest.approx(0.052, abs=1e-3)
+    errors = evaluate(load_potential(SILICON), shared / "data/si/test.xyz")
+    assert errors["forces_mae"] == pytest.approx(0.0461, abs=1e-4)
+    assert errors["energy_per_atom_mae"] == pytest.approx(0.00178, abs=1e-5)
 
 
 def test_refusals():
