@@ -19,7 +19,7 @@ class TrainConfig(ReadConfig):
         batch_edges: The most edges in a step, which bounds its memory.
         seed: Of the initial weights, the validation split and the order of the frames.
         optimizer: soap, muon or adamw.
-        lr: The peak learning rate. By default, the optimizer's own.
+        lr: The peak learning rate. By default, the optimizer's own, or 0.01 if soap fine-tunes.
         weight_decay: Decoupled weight decay.
         soap_anneal: How fast SOAP lowers its own rate, where 0 is not at all. By default, SOAP's.
         soap_power: Of SOAP's second moment. With few frames, 0.5 overfits less than its default.

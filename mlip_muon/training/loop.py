@@ -21,6 +21,7 @@ from mlip_muon.training.objective import Objective
 from mlip_muon.training.schedule import averaging_decay, rate_factor
 
 ADAMW_LR = 0.04
+FINE_TUNING_LR = 0.01  # SOAP's own starts high, and would undo what the model has learned
 
 
 def make_optimizer(model: Potential, config: TrainConfig) -> torch.optim.Optimizer:
@@ -30,6 +31,8 @@ def make_optimizer(model: Potential, config: TrainConfig) -> torch.optim.Optimiz
         return torch.optim.AdamW(
             trainable, config.lr or ADAMW_LR, (0.9, 0.99), fused=True, **options
         )
+    if config.init and config.optimizer == "soap":
+        options["lr"] = FINE_TUNING_LR
     options |= {"lr": config.lr} if config.lr else {}
     return {"muon": Muon, "soap": SOAP}[config.optimizer](model, compile=config.compile, **options)
 

@@ -11,12 +11,14 @@ import numpy as np
 import pytest
 import torch
 from ase import Atoms
+from ase.build import bulk
 
 from mlip_muon.calculator import PotentialCalculator
 from mlip_muon.errors import InputError
 from mlip_muon.potential import ModelConfig, load_potential
 from mlip_muon.training import TrainConfig, checkpoint, evaluate, train
 from mlip_muon.training.loop import Trainer
+from tests.conftest import ROOT
 from tests.optim.reference import assert_same
 from tests.structures import emt_frames, labelled
 
@@ -213,3 +215,19 @@ def test_fine_tuning_with_frozen_parts(unbroken, tmp_path):
     assert_same(train(frames, tmp_path, config, resume=True).state_dict(), tuned.state_dict())
     with pytest.raises(InputError, match="'nothing' matches no parameter"):
         train(frames, tmp_path / "b", replace(config, freeze=["nothing"]))
+
+
+def test_fine_tuning_at_the_default_rate_keeps_what_was_learned(tmp_path):
+    path = ROOT / "models/silicon.safetensors"
+    calculator, frames = PotentialCalculator(path), []
+    for seed in range(8):
+        atoms = bulk("Si", a=5.47)
+        atoms.rattle(0.15, seed=seed)
+        calculator.calculate(atoms)
+        frames.append(labelled(atoms, **{k: calculator.results[k] for k in ("energy", "forces")}))
+    config = TrainConfig(epochs=2, init=str(path), device="cpu")
+    gentle, harsh = (
+        evaluate(train(frames, tmp_path / str(lr), replace(config, lr=lr)), frames)["forces_rmse"]
+        for lr in (None, 0.1)
+    )
+    assert gentle < 0.082 < harsh  # eV/Å: the model's own RMSE against DFT
