@@ -12,7 +12,7 @@ from statistics import mean, stdev
 from bench.runs import DEFAULTS, FILES, MODELS, Job, Runs
 from bench.timing import print_row, set_up
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator
+from matplotlib.ticker import LogLocator, MaxNLocator
 
 OURS = {name: options["lr"] for name, options in DEFAULTS.items()}
 FIRST_GUESSES = {"adamw": 0.04, "nequip-muon": 0.08, "heavyball-soap": 0.04}
@@ -125,9 +125,9 @@ def plot(results: dict[Job, dict[str, list[dict[str, float]]]], key: str, path: 
             ylabel="test force RMSE (meV/Å)",
         )
         axes.set_title("model: {}, data: {}".format(*case))
-        for axis in axes.xaxis, axes.yaxis:
-            axis.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
-            axis.set(major_formatter="{x:g}", minor_formatter="")
+        # Errors span too little for ticks at powers of ten.
+        for axis, ticks in (axes.xaxis, LogLocator(subs=(1, 2, 5))), (axes.yaxis, MaxNLocator(6)):
+            axis.set(major_locator=ticks, major_formatter="{x:g}", minor_formatter="")
         axes.legend()
     figure.savefig(path, dpi=110)
 
