@@ -10,7 +10,7 @@ from torch import nn
 from mlip_muon.optim import SOAP, Muon
 from mlip_muon.optim.groups import split_groups
 from mlip_muon.optim.optimizer import BlockOptimizer
-from mlip_muon.optim.routing import route
+from mlip_muon.optim.structure.routing import route
 
 RULES = {"muon": Muon, "soap": SOAP}
 
@@ -20,12 +20,12 @@ def _optimizer(
 ) -> BlockOptimizer:
     """MACE's groups, each split into its matrices and the rest, which keep its rate and decay."""
     include = [{"type": "FullyConnectedTensorProduct"}] if own.matrix_skip_tp else None
-    entries = dict(route(model, include))
+    routes = {x.parameter: x for x in route(model, include)}
     groups = []
     for group in options["params"]:
         # Both rules take the rate as it is, since stage two sets one rate for every group.
         shared = {"lr": options["lr"]} | {k: v for k, v in group.items() if k != "params"}
-        members = [(p, entries[p]) for p in group["params"] if p in entries]  # less the frozen
+        members = [routes[p] for p in group["params"] if p in routes]
         adam = shared | {"betas": options["betas"], "amsgrad": options["amsgrad"]}
         groups += split_groups(members, shared, adam)
     return RULES[own.matrix_rule](groups, lr=options["lr"])

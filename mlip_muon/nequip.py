@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from mlip_muon.optim import Muon
-from mlip_muon.optim.blocks import slice_pair
-from mlip_muon.optim.options import plain
+from mlip_muon.optim.rules.options import plain
+from mlip_muon.optim.structure.blocks import slice_pair
 
 __all__ = ["MuonParamGroups", "MuonWithAuxAdam"]
 

@@ -15,7 +15,7 @@ from bench.timing import interleaved, print_row, seconds, set_up
 from torch import Tensor, nn
 
 from mlip_muon import SOAP, Muon
-from mlip_muon.optim.blocks import matrices
+from mlip_muon.optim.structure.blocks import matrices
 
 Groups = list[dict[str, Any]]
 MODELS = ("parity", "S", "M", "L", "XL", "allegro")

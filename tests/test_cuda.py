@@ -1,11 +1,15 @@
-"""What `scripts/check_gpu` runs. The last two tests need no GPU."""
+"""What `scripts/check_gpu` runs. In its rehearsal, the CPU stands in for the GPU."""
+
+import contextlib
+import os
 
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
 from mlip_muon import SOAP, Muon
-from mlip_muon.optim import buckets, newton_schulz
+from mlip_muon.optim.engine import clustering, stepper
+from mlip_muon.optim.rules import eigenbasis, newton_schulz
 from tests.optim.reference import (
     Count,
     assert_same,
@@ -16,7 +20,9 @@ from tests.optim.reference import (
 )
 from tests.structures import emt_frames
 
-gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+REHEARSAL = bool(os.environ.get("REHEARSAL"))
+DEVICE = "cpu" if REHEARSAL else "cuda"
+gpu = pytest.mark.skipif(not (REHEARSAL or torch.cuda.is_available()), reason="needs a GPU")
 rules = pytest.mark.parametrize("cls", [Muon, SOAP])
 
 
@@ -30,56 +36,84 @@ def assert_similar_change(found, expected, share):
 @rules
 @pytest.mark.parametrize(("dtype", "share"), [(torch.float32, 0.1), (torch.float64, 1e-3)])
 def test_it_agrees_with_the_cpu(cls, dtype, share):
-    models = zoo(dtype).cuda(), zoo(dtype)
+    models = zoo(dtype).to(DEVICE), zoo(dtype)
     for model in models:
         run(model, cls(model), range(3))
     assert_similar_change(*map(weights, models), share)
 
 
-@gpu
-@pytest.mark.parametrize("compile", [False, True])
-def test_muon_never_waits_for_the_gpu(compile):
-    model = zoo().cuda()
-    optimizer = Muon(model, weight_decay=0.1, compile=compile)
-    run(model, optimizer, range(2))
-    model.dense.weight.grad.fill_(torch.nan)
-    optimizer.param_groups[0]["lr"] = 0.01
+@contextlib.contextmanager
+def without_waiting():
+    if REHEARSAL:
+        with Count() as count:
+            yield
+        assert not any("local_scalar" in name for name in count.names)
+        return
     torch.cuda.set_sync_debug_mode("error")
     try:
-        optimizer.step()
+        yield
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@gpu
+@rules
+@pytest.mark.parametrize("compile", [False] if REHEARSAL else [False, True])
+def test_no_step_waits_for_the_gpu_not_even_a_refresh(cls, compile):
+    model = zoo().to(DEVICE)
+    optimizer = cls(model, weight_decay=0.1, compile=compile)
+    run(model, optimizer, range(2))
+    with without_waiting():
+        for step in range(12):
+            optimizer.param_groups[0]["lr"] = 0.01 * step
+            optimizer.step()
+        model.dense.weight.grad.fill_(torch.nan)
+        optimizer.step()
     assert optimizer.skipped_steps == 1
 
 
 @gpu
-def test_a_captured_step_follows_the_rate_and_a_loaded_state():
-    models = zoo().cuda(), zoo().cuda()
-    captured, eager = (Muon(model, lr=torch.tensor(0.1, device="cuda")) for model in models)
-    for model, optimizer in zip(models, (captured, eager), strict=True):
-        run(model, optimizer, range(2))
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        captured.step()
-    captured.load_state_dict(through_a_file(eager.state_dict()))
-    for rate in 0.05, 0.01:
-        for group in captured.param_groups + eager.param_groups:
-            group["lr"].fill_(rate)
-        graph.replay()
-        eager.step()
-    torch.testing.assert_close(*map(weights, models))
+def test_a_refresh_launches_no_more_kernels_for_more_blocks():
+    kind = torch.autograd.DeviceType.CPU if REHEARSAL else torch.autograd.DeviceType.CUDA
+    counts = []
+    for count in 16, 160:
+        x = torch.randn(count, 64, 64, device=DEVICE)
+        arguments = x @ x.mT, torch.eye(64, device=DEVICE).expand_as(x), x, 1
+        eigenbasis.iterate(*arguments)
+        with torch.profiler.profile() as profile:
+            eigenbasis.iterate(*arguments)[0].cpu()
+        counts.append(sum(event.device_type == kind for event in profile.events()))
+    assert 0 < counts[1] < 1.5 * counts[0]
+
+
+@gpu
+@rules
+def test_tf32_does_not_reach_the_step(cls):
+    models, before = [], torch.get_float32_matmul_precision()
+    try:
+        for precision in "highest", "high":
+            torch.set_float32_matmul_precision(precision)
+            torch.manual_seed(0)
+            models.append(torch.nn.Linear(128, 128).to(DEVICE))
+            run(models[-1], cls(models[-1]), range(12))
+            assert torch.get_float32_matmul_precision() == precision
+    finally:
+        torch.set_float32_matmul_precision(before)
+    assert_same(*map(weights, models))
 
 
 @gpu
 @rules
 def test_mixed_precision(cls):
-    model, x = zoo().cuda().dense, torch.randn(32, 5, device="cuda")
-    optimizer, scaler, losses = cls(model, lr=0.05), torch.amp.GradScaler(), []
+    model, x = zoo().to(DEVICE).dense, torch.randn(32, 5, device=DEVICE)
+    optimizer, scaler, losses = cls(model, lr=0.05), torch.amp.GradScaler(DEVICE), []
     for _ in range(40):
         optimizer.zero_grad()
-        with torch.autocast("cuda", torch.float16):
+        with torch.autocast(DEVICE, torch.float16):
             loss = model(x).square().mean()
         scaler.scale(loss).backward()
-        scaler.step(optimizer)
+        with without_waiting() if losses else contextlib.nullcontext():
+            scaler.step(optimizer)
         scaler.update()
         losses.append(loss.item())
     assert losses[-1] < 0.2 * losses[0]
@@ -88,12 +122,12 @@ def test_mixed_precision(cls):
 @gpu
 @rules
 def test_resuming_by_way_of_the_cpu(cls):
-    model, other = zoo().cuda(), zoo()
+    model, other = zoo().to(DEVICE), zoo()
     optimizer, resumed = cls(model), cls(other)
     run(model, optimizer, range(3))
     other.load_state_dict(model.state_dict())
     resumed.load_state_dict(through_a_file(optimizer.state_dict()))
-    other.cuda()
+    other.to(DEVICE)
     run(model, optimizer, range(3, 6))
     run(other, resumed, range(3, 6))
     assert_same(weights(other), weights(model))
@@ -105,9 +139,9 @@ def test_training_and_the_calculator(tmp_path):
     from mlip_muon.training import TrainConfig, train
 
     frames = emt_frames(12)
-    model = train(frames, tmp_path, TrainConfig(epochs=2, device="cuda"))
+    model = train(frames, tmp_path, TrainConfig(epochs=2, device=DEVICE))
     forces = [
-        PotentialCalculator(model, device).get_forces(frames[0]) for device in ("cuda", "cpu")
+        PotentialCalculator(model, device).get_forces(frames[0]) for device in (DEVICE, "cpu")
     ]
     torch.testing.assert_close(*forces, atol=1e-4, rtol=1e-3)
 
@@ -115,7 +149,7 @@ def test_training_and_the_calculator(tmp_path):
 def test_the_gpus_choices_on_the_cpu(monkeypatch):
     exact, model = zoo(torch.float64), zoo()
     run(exact, Muon(exact), range(3))
-    monkeypatch.setattr(buckets, "CPU_COSTS", buckets.GPU_COSTS)
+    monkeypatch.setattr(clustering, "CPU_COSTS", clustering.GPU_COSTS)
     monkeypatch.setattr(newton_schulz, "has_native_bfloat16", lambda device: True)
     run(model, Muon(model), range(3))
     assert_similar_change(weights(model), weights(exact), 0.1)
@@ -141,7 +175,10 @@ class WithoutDeviceGuard(torch.overrides.TorchFunctionMode):
 
 
 @rules
-def test_a_fake_gpu_is_never_read_and_gets_no_more_kernels_for_more_blocks(cls, monkeypatch):
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_a_fake_gpu_is_never_read_and_gets_no_more_kernels_for_more_blocks(
+    cls, is_captured, monkeypatch
+):
     """A fake tensor has no values: reading one back raises."""
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     counts = []
@@ -154,8 +191,11 @@ def test_a_fake_gpu_is_never_read_and_gets_no_more_kernels_for_more_blocks(cls, 
                     p.grad = torch.empty_like(p)
             optimizer = cls(groups)
             optimizer.step()
-            with Count() as count:
+            optimizer.found_inf, optimizer.grad_scale = torch.empty(2, device="cuda").unbind()
+            with Count() as count, monkeypatch.context() as patch:
+                patch.setattr(stepper, "is_capturing", lambda: is_captured)
                 optimizer.step()
         counts.append([name for name in count.names if name != "device.default"])
     assert counts[0] == counts[1] and "bmm.default" in counts[0]
-    assert not any("local_scalar" in name for name in counts[0])
+    assert ("linalg_cholesky_ex.default" in counts[0]) == (cls is SOAP)
+    assert not any(x in name for name in counts[0] for x in ("local_scalar", "_qr", "index_add"))

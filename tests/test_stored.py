@@ -9,14 +9,16 @@ import ase.io
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch import nn
+from torch.optim.lr_scheduler import LambdaLR
 
-from mlip_muon import SOAP, Muon
+from mlip_muon import SOAP, Muon, param_groups
 from mlip_muon.calculator import PotentialCalculator
 from mlip_muon.cli import main
 from mlip_muon.nn import EdgeMLP
 from mlip_muon.potential import Potential, load_potential, save_potential
 from tests.conftest import ROOT
-from tests.optim.reference import assert_same, weights, zoo
+from tests.optim.reference import assert_same, run, set_gradients, through_a_file, weights, zoo
 
 FIRST = ROOT / "tests/stored/1"
 
@@ -41,8 +43,9 @@ def assert_predicts_as_stored(model, folder):
     ("name", "cls", "options"),
     [("muon", Muon, {}), ("sgd", Muon, {"adam": {"rule": "sgd"}}), ("soap", SOAP, {})],
 )
-def test_an_optimizer_state_takes_the_same_next_step(folder, name, cls, options):
-    stored, model = load(folder / f"{name}.pt"), zoo(torch.float64)
+@pytest.mark.parametrize("version", "1234")
+def test_an_optimizer_state_takes_the_same_next_step(version, name, cls, options):
+    stored, model = load(FIRST.with_name(version) / f"{name}.pt"), zoo(torch.float64)
     optimizer = cls(model, **options)
     model.load_state_dict(stored["before"])
     optimizer.load_state_dict(stored["optimizer"])
@@ -51,6 +54,63 @@ def test_an_optimizer_state_takes_the_same_next_step(folder, name, cls, options)
         p.grad = stored["grads"][key]
     optimizer.step()
     torch.testing.assert_close(weights(model), stored["after"])
+
+
+def attention():
+    modules = {"attention": nn.MultiheadAttention(4, 2), "norm": nn.LayerNorm(4)}
+    return nn.ModuleDict(modules).double()
+
+
+@pytest.mark.parametrize("given", [lambda model: model, param_groups])
+def test_a_state_of_an_older_routing_goes_on_with_its_plan_and_its_scheduler(given):
+    """It was saved after a skipped step, with a third group that only that routing fills."""
+    stored, model = load(FIRST.with_name("3") / "attention.pt"), attention()
+    model.load_state_dict(stored["before"])
+    state, schedule = stored["optimizer"], stored["scheduler"]
+    for seeds in range(8, 20), range(20, 32):  # and so does the state that it then saves
+        optimizer = SOAP(given(model))
+        new, scheduler = optimizer.state_dict(), LambdaLR(optimizer, lambda k: 0.97**k)
+        assert optimizer.plan["attention.in_proj_weight"].rule == "soap"
+        optimizer.load_state_dict(state)
+        scheduler.load_state_dict(schedule)
+        assert optimizer.plan["attention.in_proj_weight"].rule == "adamw"
+        for seed in seeds:
+            set_gradients(model, seed)
+            if seed % 7 == 0:
+                model.attention.out_proj.weight.grad = None
+            optimizer.step()
+            scheduler.step()
+        state, schedule = through_a_file([optimizer.state_dict(), scheduler.state_dict()])
+    torch.testing.assert_close(weights(model), stored["after"])
+    optimizer.load_state_dict(new)
+    assert optimizer.plan["attention.in_proj_weight"].rule == "soap"
+
+
+def test_another_selection_is_not_taken_for_an_older_routing():
+    model, old = attention(), load(FIRST.with_name("3") / "attention.pt")["optimizer"]
+    with pytest.raises(ValueError, match="in_proj_weight was under adamw"):
+        SOAP(param_groups(model, include="in_proj_weight")).load_state_dict(old)
+    excluded = SOAP(param_groups(model, exclude="in_proj_weight")).state_dict()
+    with pytest.raises(ValueError, match="in_proj_weight was under adamw"):
+        SOAP(model).load_state_dict(excluded)
+
+
+def test_a_state_that_lost_its_counts_opens_and_says_so():
+    saved = load(FIRST.with_name("3") / "soap.pt")["optimizer"]
+    counts, optimizer = saved.pop("mlip_muon"), SOAP(zoo(torch.float64))
+    with pytest.warns(UserWarning, match="estimated"):
+        optimizer.load_state_dict(saved)
+    found = optimizer.state_dict()["mlip_muon"]
+    assert found["calls"] == counts["calls"]
+    assert found["travel"] == pytest.approx(counts["travel"], rel=0.15)
+
+
+@pytest.mark.parametrize("name", ["soap", "muon", "nequip"])
+def test_an_optimizer_that_was_pickled_whole_continues(name):
+    pickled = torch.load(FIRST.with_name("3") / "pickled.pt", weights_only=False)
+    parameters, optimizer, after = pickled[name]
+    run(nn.ParameterList(parameters), optimizer, range(4, 14))
+    torch.testing.assert_close(parameters, after)
 
 
 def test_a_model_predicts_the_same_and_so_does_a_new_copy(folder, tmp_path):

@@ -1,19 +1,19 @@
 """The optimizers, and the tools that route parameters to them. They need torch alone."""
 
-from mlip_muon.optim.blocks import Block
+from mlip_muon.optim import old_modules
+from mlip_muon.optim.classes import SOAP, Muon
 from mlip_muon.optim.groups import param_groups
-from mlip_muon.optim.layouts import Layout, register_layout
-from mlip_muon.optim.muon import Muon
-from mlip_muon.optim.newton_schulz import orthogonalize
-from mlip_muon.optim.parameters import (
+from mlip_muon.optim.rules.newton_schulz import orthogonalize
+from mlip_muon.optim.structure.blocks import Block
+from mlip_muon.optim.structure.layouts.registry import Layout, register_layout
+from mlip_muon.optim.structure.parameters import (
     flatten,
     parameter_shapes,
     parameters_by_name,
     parameters_by_type,
     unflatten,
 )
-from mlip_muon.optim.routing import make_plan
-from mlip_muon.optim.soap import SOAP
+from mlip_muon.optim.structure.routing import make_plan
 
 __all__ = [
     "SOAP",
@@ -30,3 +30,5 @@ __all__ = [
     "register_layout",
     "unflatten",
 ]
+
+old_modules.register()

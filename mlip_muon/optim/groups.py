@@ -1,19 +1,40 @@
 """Parameter groups that carry their part of the plan."""
 
-import warnings
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from mlip_muon.optim.blocks import Block, check_cover, from_slices, slice_pair
-from mlip_muon.optim.options import plain
-from mlip_muon.optim.plan import Entry
-from mlip_muon.optim.routing import LARGE, Routed, Selection, blocks_by_shape, is_wide, route
+from mlip_muon.optim import _torch
+from mlip_muon.optim.rules.options import plain
+from mlip_muon.optim.structure.blocks import Block, check_cover, from_slices, slice_pair
+from mlip_muon.optim.structure.plan import Entry
+from mlip_muon.optim.structure.routing import (
+    Route,
+    Selection,
+    blocks_by_shape,
+    route,
+    route_by_shape,
+)
 
 Group = dict[str, Any]
 UNNAMED = "parameter "
+
+
+class Note:
+    """Of a parameter that is frozen, or that an older routing treats otherwise.
+
+    It is no tuple or dataclass, which Hydra would turn into a configuration on the way.
+
+    Attributes:
+        place: Its index in its group, once all are unfrozen.
+        guest: Where no group is of its kind, the options that one would have been given.
+    """
+
+    def __init__(self, route: Route, place: int, guest: Group | None) -> None:
+        self.route, self.place, self.guest = route, place, guest
 
 
 def param_groups(
@@ -30,27 +51,45 @@ def param_groups(
     `muon` and `adam` hold the options of the matrices and of the rest. `make_plan` describes
     the selections.
     """
-    routed = route(model, include, exclude, only)
-    if not any(entry.blocks for _, entry in routed):
+    routes = route(model, include, exclude, only)
+    if not any(x.entry.blocks and x.parameter.requires_grad for x in routes):
         raise ValueError(
             "No trainable matrix is left for the Muon group. print(make_plan(model)) gives the "
             "reason for each parameter: change the selection, or register a layout."
         )
-    return split_groups(routed, plain(muon or {}), plain(adam or {}))
+    return split_groups(routes, plain(muon or {}), plain(adam or {}))
 
 
-def split_groups(routed: Routed, muon: Group, adam: Group) -> list[Group]:
-    groups = []
-    for is_matrix, options in (True, muon), (False, adam):
-        for decay in True, False:
-            members = [
-                (p, e) for p, e in routed if bool(e.blocks) == is_matrix and e.decay == decay
-            ]
-            if members:
-                group = {"params": [p for p, _ in members], "use_muon": is_matrix, **options}
-                group["plan"] = tuple(entry.plain() for _, entry in members)
-                groups.append(group if decay else group | {"weight_decay": 0.0})
-    return groups
+def split_groups(routes: Sequence[Route], muon: Group, adam: Group) -> list[Group]:
+    """A group for each kind of trainable parameter.
+
+    A group that an older routing would have had stays, even if it is empty, so that a scheduler
+    fits the states of both. What the optimizer must know besides the plan is under `notes`.
+    """
+
+    def kind(entry: Entry) -> tuple[bool, bool]:
+        return bool(entry.blocks), entry.decay
+
+    def options(is_matrix: bool, decay: bool) -> Group:
+        group = {"use_muon": is_matrix, **(muon if is_matrix else adam)}
+        return group if decay else group | {"weight_decay": 0.0}
+
+    trainable = [x for x in routes if x.parameter.requires_grad]
+    entries = [entry for x in trainable for entry in (x.entry, *dict(x.earlier).values())]
+    groups = {}
+    for its in sorted(set(map(kind, entries)), reverse=True):
+        members = [x for x in trainable if kind(x.entry) == its]
+        groups[its] = {"params": [x.parameter for x in members], **options(*its)}
+        groups[its]["plan"] = tuple(x.entry.plain() for x in members)
+    places: Counter[tuple[bool, bool]] = Counter()
+    for x in routes if groups else ():
+        its = kind(x.entry)
+        if x.earlier or not x.parameter.requires_grad:
+            guest = None if its in groups else options(*its)
+            note = Note(x, places[its], guest)
+            groups.get(its, next(iter(groups.values()))).setdefault("notes", []).append(note)
+        places[its] += 1
+    return list(groups.values())
 
 
 def with_plan(group: Group, start: int) -> list[Group]:
@@ -62,7 +101,8 @@ def with_plan(group: Group, start: int) -> list[Group]:
     named = [
         x if isinstance(x, tuple) else (f"{UNNAMED}{start + k}", x) for k, x in enumerate(items)
     ]
-    options = plain({k: v for k, v in group.items() if k not in ("params", "plan")})
+    options = plain({k: v for k, v in group.items() if k not in ("params", "plan", "notes")})
+    options["notes"] = list(group.get("notes", ()))
     if "plan" in group:
         entries = [Entry.from_plain(fields) for fields in group["plan"]]
         if [e.shape for e in entries] != [tuple(p.shape) for _, p in named]:
@@ -78,13 +118,15 @@ def with_plan(group: Group, start: int) -> list[Group]:
             raise ValueError(f"{name} is listed twice in one group. Remove the duplicate.")
         seen.add(p)
     if "plan" not in group and "use_muon" not in options:
-        return _split_by_shape(named, options)
+        # The options are sorted by the rule that they belong to, once the rules are known.
+        shared = {"shared": {k: v for k, v in options.items() if k != "notes"}}
+        return split_groups([route_by_shape(name, p) for name, p in named], shared, shared)
     if "plan" not in group:
         if "e3nn_reshaping" in options:
             reshaping = options["e3nn_reshaping"].items()
             options["e3nn_reshaping"] = {i: [slice_pair(e) for e in x] for i, x in reshaping}
         entries = [_as_told(k, name, p, options) for k, (name, p) in enumerate(named)]
-    if options.get("use_muon") and not named:
+    if options.get("use_muon") and not named and "plan" not in group:
         raise ValueError("A Muon group has no matrix. Use mlip_muon.param_groups to find them.")
     return [options | {"params": [p for _, p in named], "plan": tuple(e.plain() for e in entries)}]
 
@@ -109,28 +151,10 @@ def _as_told(index: int, name: str, p: Tensor, options: Group) -> Entry:
     return Entry(name, tuple(p.shape), "muon", True, "in a group with use_muon", blocks)
 
 
-def _split_by_shape(named: list[tuple[str, Tensor]], options: Group) -> list[Group]:
-    routed = []
-    for name, p in named:
-        if not p.requires_grad:
-            continue
-        blocks = blocks_by_shape(p)
-        if not blocks and p.numel() >= LARGE:
-            warnings.warn(
-                f"{name} has {p.numel()} weights but is not 2-D, and goes to AdamW. Pass the model "
-                "in place of its parameters, so that its blocks can be found.",
-                stacklevel=2,
-            )
-        rule, reason = ("muon", "2-D") if blocks else ("adamw", "not 2-D")
-        routed.append((p, Entry(name, tuple(p.shape), rule, is_wide(p), reason, blocks)))
-    # The group's options are sorted by the rule that they belong to, once the rules are known.
-    return split_groups(routed, {"shared": options}, {"shared": options})
-
-
 def check_supported(name: str, p: Any) -> None:
     if not isinstance(p, Tensor):
         raise TypeError(f"{name} is a {type(p).__name__}. An optimizer takes tensors.")
-    if hasattr(p, "placements") or hasattr(p, "local_shards") or hasattr(p, "_fsdp_flattened"):
+    if _torch.is_sharded(p):
         problem = "is sharded. Use DistributedDataParallel, which keeps matrices whole"
     elif p.layout != torch.strided:
         problem = "is sparse. Make it dense"

@@ -1,91 +1,120 @@
-"""The optimizer class: it holds state, validates, and hands the step to the rules."""
+"""torch's contract, for any rule."""
 
+import inspect
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from types import FunctionType
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from mlip_muon.compiler import require_compiler
-from mlip_muon.optim.annealing import Annealing
-from mlip_muon.optim.defaults import REST_RULES, Defaults
-from mlip_muon.optim.groups import Group, check_supported, param_groups, with_plan
-from mlip_muon.optim.matrix_rule import MatrixRule
-from mlip_muon.optim.options import check_options, check_value, plain
-from mlip_muon.optim.plan import Entry, Plan
-from mlip_muon.optim.rule import Rule
-from mlip_muon.optim.saved_state import FORMAT, check_plan, check_tensors, from_nequip, upgraded
+from mlip_muon.optim import _torch, saved_state
+from mlip_muon.optim.binding import RECAPTURE, Binding
+from mlip_muon.optim.defaults import FORMAT, Defaults
+from mlip_muon.optim.engine.dials import CLOCK
+from mlip_muon.optim.engine.driver import Driver
+from mlip_muon.optim.engine.stepper import Stepper
+from mlip_muon.optim.groups import Group, param_groups, with_plan
+from mlip_muon.optim.roster import Roster
+from mlip_muon.optim.rules.options import plain
+from mlip_muon.optim.rules.rule import Rule
+from mlip_muon.optim.structure.plan import Entry, Plan
 
 Params = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Group]
 
 logger = logging.getLogger("mlip_muon")
 
 
-def _advance(rules: list[Rule], ok: Tensor) -> None:
-    for rule in rules:
-        rule.advance(ok.to(rule.device))
+class BlockOptimizer(_torch.Optimizer):
+    """One matrix rule on the blocks of a plan, and an elementwise rule on the rest.
 
+    `class New(BlockOptimizer, rule=RULE)` takes its arguments, and their part of the docstring,
+    from the rule's options.
+    """
 
-class BlockOptimizer(torch.optim.Optimizer):
-    """One matrix rule on the blocks of a plan, and an elementwise rule on the rest."""
+    rule: ClassVar[Rule]
+    adamw_defaults: ClassVar[dict[str, Any]] = {}  # where they are not AdamW's own
 
-    matrix_rule: ClassVar[tuple[str, type[MatrixRule]]]
-    adamw_defaults: ClassVar[dict[str, Any]] = {}  # where they are not the rule's own
+    def __init_subclass__(cls, rule: Rule | None = None) -> None:
+        if rule:
+            cls.rule = rule
+            _declare_arguments(cls)
 
     def __init__(
-        self, params: Params, matrix: Mapping[str, Any], rest: Mapping[str, Any], compile: bool
+        self,
+        params: Params,
+        lr: float | Tensor | None = None,
+        *,
+        adam: Mapping[str, Any] | None = None,
+        compile: bool = False,
+        **options: Any,
     ) -> None:
-        self._defaults = Defaults(
-            self.matrix_rule[0], plain(matrix), plain(rest), self.adamw_defaults
-        )
-        self._compile, self._calls, self._skipped = compile, 0, torch.zeros((), dtype=torch.int64)
-        self._annealing = Annealing()
-        self._forget_rules()
+        matrix = self.rule.options.defaults() | plain(options) | plain({"lr": lr})
+        defaults = Defaults(self.rule, matrix, plain(adam or {}), self.adamw_defaults)
+        self._binding, self._roster = Binding(defaults, compile), Roster()
         for is_matrix in True, False:  # so that an option is checked even if no group takes it
-            self._defaults.complete({"use_muon": is_matrix}, "the optimizer")
-        shared = {key: self._defaults.matrix[key] for key in ("lr", "momentum", "weight_decay")}
+            defaults.complete({"use_muon": is_matrix}, "the optimizer")
+        shared = {key: matrix[key] for key in ("lr", "momentum", "weight_decay")}
         super().__init__(param_groups(params) if isinstance(params, nn.Module) else params, shared)  # type: ignore[arg-type]
-        if not any(group["use_muon"] for group in self.param_groups):
+        matrices = [p for group in self.param_groups if group["use_muon"] for p in group["params"]]
+        if not matrices:
             raise ValueError(
                 f"None of the parameters is a matrix. Give {type(self).__name__} the model in "
                 "place of its parameters, so that it can find the blocks inside flat weights."
             )
         if compile:
-            require_compiler(self.param_groups[0]["params"][0].device)
+            require_compiler(matrices[0].device)
         if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
             logger.info("%s plan:\n%s", type(self).__name__, self.plan)
 
     @property
     def plan(self) -> Plan:
         """What this optimizer does with each parameter, and why."""
+        self._roster.admit(self.param_groups)
         return Plan(tuple(Entry.from_plain(e) for g in self.param_groups for e in g["plan"]))
 
     @property
     def skipped_steps(self) -> Tensor:
         """How many steps were skipped, as a scalar on the parameters' device."""
-        return self._skipped.clone()
+        return torch.as_tensor(self.param_groups[0]["skipped"]).to(torch.int64)
+
+    @property
+    def rates_in_use(self) -> list[float]:
+        """Each group's rate in the last step, after `lr_ratio` and annealing; or in the first."""
+        groups = self.param_groups
+        return [float(x["rate_in_use"]) if x["steps"] else saved_state.next_rate(x) for x in groups]
 
     @torch.no_grad()
     def update_sizes(self) -> dict[str, Tensor]:
         """‖last update‖ / ‖weights‖ of each block, without weight decay, by parameter name."""
-        rules = [rule for _, rule in self._current_rules() if isinstance(rule, MatrixRule)]
-        return {name: sizes for rule in rules for name, sizes in rule.update_sizes().items()}
+        drivers = [x for _, x in self._stepper().drivers if isinstance(x, Driver) and x.rule.blocks]
+        return {name: sizes for driver in drivers for name, sizes in driver.update_sizes().items()}
 
     def add_param_group(self, param_group: Group) -> None:
         """Without `use_muon`, a group is split into its 2-D parameters and the rest."""
         held = {p for group in self.param_groups for p in group["params"]}
-        groups = [
-            self._defaults.complete(group, f"group {len(self.param_groups) + k}")
-            for k, group in enumerate(with_plan(param_group, len(held)))
-        ]
+        defaults, roster, first = self._binding.defaults, self._roster, len(self.param_groups)
+        given = with_plan(param_group, len(held))
+        notes = [group.pop("notes", ()) for group in given]
+        groups = [defaults.complete(x, f"group {first + k}") for k, x in enumerate(given)]
         for group in groups:
             for p, entry in zip(group["params"], group["plan"], strict=True):
-                if p in held or not p.is_leaf:
+                if (p in held and p not in roster.seats) or not p.is_leaf:
                     problem = "is already in another group" if p in held else "is not a leaf tensor"
                     raise ValueError(f"{entry[0]} {problem}. Remove it from this one.")
-        self.param_groups.extend(groups)
+        for group, its in zip(groups, notes, strict=True):
+            for p in (p for p in group["params"] if p in roster.seats):
+                roster.release(p, self.param_groups)
+            for note in its:
+                if note.route.parameter not in held and note.route.parameter not in roster.seats:
+                    roster.enter(note, len(self.param_groups), group, defaults)
+            self.param_groups.append(self._binding.watch(group))
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._roster.admit(self.param_groups)
+        super().zero_grad(set_to_none)
 
     def step(  # type: ignore[override]
         self, closure: Callable[[], Any] | None = None, *, skip: bool | Tensor = False
@@ -95,160 +124,132 @@ class BlockOptimizer(torch.optim.Optimizer):
         if closure is not None:  # first: Lightning clips the gradients in it
             with torch.enable_grad():
                 loss = closure()
+        found_inf, grad_scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
+        # `GradScaler.unscale_` has passed over a parameter that was not yet in a group.
+        if found_inf is None or grad_scale is not None:
+            self._roster.admit(self.param_groups)
         with torch.no_grad():
-            self._step(skip)
+            stepper = self._stepper()
+            calls = [group["calls"] for group in self.param_groups]
+            stepper.step(stepper.gradients(), calls, (skip, found_inf), grad_scale)
+        for group in self.param_groups:
+            dict.update(group, calls=group["calls"] + 1)  # it is no edit of the user's
+        for p in stepper.state:  # as in torch, state appears with the first gradient
+            if not self.state.get(p) and p.grad is not None:
+                self._binding.publish(p)
         return loss
 
-    def _step(self, skip: bool | Tensor) -> None:
-        pairs = self._current_rules()
-        rules = [rule for _, rule in pairs]
-        grads = [self._gradients(rule) for rule in rules]
-        options = [self._annealing.step(*numbered) for numbered in enumerate(self.param_groups)]
-        device = rules[0].device
-        with torch.autocast(device.type, enabled=False):
-            sizes = [
-                r.prepare(x, options[k], self._calls)
-                for (k, r), x in zip(pairs, grads, strict=True)
-            ]
-            ok = torch.stack([size.to(device) for size in sizes]).isfinite().all()
-            if isinstance(skip, Tensor):
-                ok &= skip.to(device).reshape(()).logical_not()
-            elif skip:
-                ok.zero_()
-            self._advance(rules, ok)
-            for rule in rules:
-                rule.apply(ok.to(rule.device))
-        self._skipped += ~ok
-        self._calls += 1
-
-    def _gradients(self, rule: Rule) -> list[Tensor | None]:
-        grads = [p.grad for p in rule.params]
-        for p, grad, entry, state in zip(rule.params, grads, rule.entries, rule.state, strict=True):
-            if grad is None:
-                continue
-            if grad.layout != torch.strided:
-                raise ValueError(
-                    f"{entry.name} has a sparse gradient. Give its layer sparse=False."
-                )
-            if not self.state.get(p):  # as in torch, state appears with the first gradient
-                self.state[p] = dict(state)
-                self._published.add(p)
-        return grads
-
-    def _forget_rules(self) -> None:
-        self._rules: list[tuple[int, Rule]] = []
-        self._built_for: Any = None
-        self._published: set[Tensor] = set()
-        self._advance: Callable[[list[Rule], Tensor], None] = _advance
-
-    def _current_rules(self) -> list[tuple[int, Rule]]:
-        """Check every group, and follow what the user changed: options, devices or state."""
-        if self._published and not any(self.state.values()):  # all was cleared: start afresh
-            self._calls, self._annealing = 0, Annealing()
-        signature = []
-        for index, group in enumerate(self.param_groups):
-            rule = self._rule_class(group)
-            for key in rule.scheduled:
-                if key in group and not isinstance(group[key], Tensor):
-                    check_value(key, group[key], f"group {index}")
-            known = self._defaults.matrix if group["use_muon"] else rule.defaults
-            fixed = {key: group[key] for key in known if key not in rule.scheduled}
-            signature.append((fixed, [(id(p), p.device, p.dtype) for p in group["params"]]))
-        if signature != self._built_for:
-            for index, (fixed, _) in enumerate(signature):
-                check_options(fixed, fixed, f"group {index}")
-            self._use(self._build(self.param_groups))
-            self._built_for = signature
-        for _, built in self._rules:
-            self._adopt(built)
-        return self._rules
-
-    def _rule_class(self, group: Group) -> type[Rule]:
-        return self.matrix_rule[1] if group["use_muon"] else REST_RULES[group["rule"]]
-
-    def _build(self, groups: list[Group]) -> list[tuple[int, Rule]]:
-        rules = []
-        for index, group in enumerate(groups):
-            alike: dict[Any, list[tuple[Tensor, Entry]]] = {}
-            for p, fields in zip(group["params"], group["plan"], strict=True):
-                check_supported(fields[0], p)
-                alike.setdefault((p.device, p.dtype), []).append((p, Entry.from_plain(fields)))
-            for members in alike.values():
-                params, entries = zip(*members, strict=True)
-                rules.append((index, self._rule_class(group)(list(params), entries, group)))
-        return rules
-
-    def _use(self, rules: list[tuple[int, Rule]]) -> None:
-        self._forget_rules()
-        self._rules = rules
-        self._skipped = self._skipped.to(rules[0][1].device)
-        if self._compile:
-            # A code object of its own, or all optimizers would share one limit on recompiling.
-            function = FunctionType(_advance.__code__.replace(), _advance.__globals__)
-            self._advance = torch.compile(function, fullgraph=True, dynamic=False)
-
-    def _adopt(self, rule: Rule) -> None:
-        """Copy loaded or replaced state into the rule's tensors, which keep their place."""
-        for p, own in zip(rule.params, rule.state, strict=True):
-            public = self.state.get(p)
-            if public:
-                for key, tensor in own.items():
-                    if public[key] is not tensor:
-                        public[key] = tensor.copy_(public[key])
-                        self._published.add(p)
-            elif p in self._published:  # the user cleared it
-                rule.reset(own)
-                self._published.remove(p)
+    def _stepper(self) -> Stepper:
+        stepper = self._binding.current(self.param_groups, self.state)
+        self.state = self._binding.state
+        return stepper
 
     def state_dict(self) -> dict[str, Any]:
-        counts: dict[str, Any] = {"calls": self._calls, "skipped": self._skipped}
-        counts["travel"] = self._annealing.travel(len(self.param_groups))
-        return super().state_dict() | {"mlip_muon": {"format": FORMAT, **counts}}
+        self._roster.admit(self.param_groups)
+        saved = super().state_dict()
+        saved["state"] = {key: dict(state) for key, state in saved["state"].items() if state}
+        groups = saved["param_groups"]
+        for group in groups:
+            group.update({key: kind(group[key]) for key, kind in CLOCK.items()})
+        counts = {"calls": groups[0]["calls"], "skipped": self.skipped_steps}
+        counts["travel"] = [group["travel"] for group in groups]
+        return saved | {"mlip_muon": {"format": FORMAT, **counts}}
 
-    @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load a state of the same plan. Any other is refused before anything is changed."""
-        saved = dict(state_dict)
-        for hook in self._optimizer_load_state_dict_pre_hooks.values():
+        """Load a state of the same model and selection. Any other changes nothing, and raises."""
+        saved, binding, roster = dict(state_dict), self._binding, self._roster
+        for hook in self._hooks_before_load():
             saved = hook(self, saved) or saved
-        saved = upgraded(saved) if "mlip_muon" in saved else from_nequip(saved, self.param_groups)
-        check_plan(saved, self.param_groups)
-        groups = [
-            {**own, **stored, "params": own["params"], "plan": own["plan"]}
-            for own, stored in zip(self.param_groups, saved["param_groups"], strict=True)
-        ]
-        for index, group in enumerate(groups):
-            known = self._defaults.matrix if group["use_muon"] else self._rule_class(group).defaults
-            options = {key: group[key] for key in (*known, "lr", "weight_decay")}
-            check_options(options, options, f"saved group {index}")
-        state = {
-            p: dict(saved["state"][key])
-            for own, stored in zip(groups, saved["param_groups"], strict=True)
-            for p, key in zip(own["params"], stored["params"], strict=True)
-            if saved["state"].get(key)
-        }
-        for _, rule in self._build(groups):
-            check_tensors(rule, state)
+        saved = saved_state.upgraded(saved, self.param_groups)
+        places = saved_state.arranged(saved["param_groups"], self.param_groups, roster)
+        groups, state, names, rates = [], {}, {}, []
+        for own, stored, place in zip(
+            self.param_groups, saved["param_groups"], places, strict=True
+        ):
+            group = {**own, **stored, **place}
+            if "e3nn_reshaping" in own:  # a checkpoint may have turned its keys into text
+                group["e3nn_reshaping"] = own["e3nn_reshaping"]
+            rule = binding.defaults.rule_of(own, "a group")
+            for key, option in binding.defaults.readable(rule).items():
+                if isinstance(group.get(key), Tensor):
+                    group[key] = group[key].item()
+                if isinstance(own.get(key), Tensor):  # a captured step points to it
+                    option.check(key, group[key], "a saved group")
+                    rates.append((own[key], group[key]))
+                    group[key] = own[key]
+            groups.append(group)
+            for p, fields, key in zip(
+                place["params"], place["plan"], stored["params"], strict=True
+            ):
+                if saved["state"].get(key):
+                    state[p], names[p] = saved["state"][key], fields[0]
+        new = binding.build(groups, state, "saved group")
+        for p, found in state.items():
+            saved_state.check_tensors(names[p], found, new.state[p])
+        old = binding.stepper
+        if old and old.is_captured and old.frozen_in_a_capture() != new.frozen_in_a_capture():
+            raise RuntimeError(f"A captured step cannot follow this state's options. {RECAPTURE}")
 
-        for own, group in zip(self.param_groups, groups, strict=True):
-            if isinstance(own["lr"], Tensor):  # a captured CUDA graph points to it
-                group["lr"] = own["lr"].fill_(group["lr"])
-            elif isinstance(group["lr"], Tensor):
-                group["lr"] = group["lr"].item()
-            own.update(group)
-        self.state.clear()
-        self.state.update(state)
-        self._current_rules()
-        self._calls = saved["mlip_muon"]["calls"]
-        self._annealing = Annealing(saved["mlip_muon"].get("travel", ()))
-        self._skipped.fill_(int(saved["mlip_muon"]["skipped"]))
-        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
-            post_hook(self)
+        binding.bind(new, self.param_groups, groups, state)
+        self.state = binding.state
+        roster.waiting = [p for p in roster.seats if p not in new.state]
+        for tensor, value in rates:
+            tensor.detach().fill_(value)
+        for hook in self._hooks_after_load():
+            hook(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = ("_defaults", "_compile", "_calls", "_skipped", "_annealing")
-        return super().__getstate__() | {key: getattr(self, key) for key in own}
+        """Built-in types and tensors alone, so that a pickle outlives the layout of our modules."""
+        clocks = [{key: kind(x[key]) for key, kind in CLOCK.items()} for x in self.param_groups]
+        return {
+            "defaults": self.defaults,
+            "state": {p: dict(state) for p, state in self.state.items()},
+            "param_groups": [{**x, **y} for x, y in zip(self.param_groups, clocks, strict=True)],
+            "_defaults": (self.rule.name, *self._binding.defaults[1:]),
+            "_compile": self._binding.compile,
+            "_roster": vars(self._roster),
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"_annealing": Annealing()} | state)  # older pickles have none
-        self._forget_rules()
+        groups, (_, matrix, *rest) = state["param_groups"], state["_defaults"]
+        if "_calls" in state:  # before format 4
+            counts = {"calls": state["_calls"], "skipped": state["_skipped"]}
+            travel = getattr(state.get("_annealing"), "_travel", {})
+            counts["travel"] = [travel.get(index, 0.0) for index in range(len(groups))]
+            groups = saved_state.upgraded_groups(groups, counts)
+        matrix = {key: matrix.get(key, groups[0].get(key)) for key in self.rule.options.declared()}
+        self._binding = Binding(Defaults(self.rule, matrix, *rest), state["_compile"])
+        self._roster = Roster(**state.get("_roster", {}))
+        super().__setstate__(
+            {
+                "defaults": state["defaults"],
+                "state": defaultdict(dict, state["state"]),
+                "param_groups": [self._binding.watch(group) for group in groups],
+            }
+        )
+
+
+def _declare_arguments(cls: type[BlockOptimizer]) -> None:
+    """Give the class a signature and a docstring that list its rule's options."""
+    own, declared = (
+        inspect.signature(BlockOptimizer.__init__).parameters,
+        cls.rule.options.declared(),
+    )
+    kind = inspect.Parameter.KEYWORD_ONLY
+    options = [
+        inspect.Parameter(k, kind, default=x.default) for k, x in declared.items() if k != "lr"
+    ]
+    lr = own["lr"].replace(default=declared["lr"].default, annotation=float | Tensor)
+    signature = inspect.Signature(
+        [own["self"], own["params"], lr, *options, own["adam"], own["compile"]]
+    )
+
+    def __init__(*arguments: Any, **keywords: Any) -> None:
+        bound = signature.bind(*arguments, **keywords)
+        bound.apply_defaults()
+        BlockOptimizer.__init__(*bound.args, **bound.kwargs)
+
+    __init__.__signature__ = signature  # type: ignore[attr-defined]
+    cls.__init__ = __init__  # type: ignore[method-assign]
+    lines = [f"    {key}: {x.meaning} It is {x.range.description}." for key, x in declared.items()]
+    cls.__doc__ = "\n".join([inspect.cleandoc(cls.__doc__ or ""), *lines])

@@ -115,13 +115,13 @@ class Trainer:
 
     def close_epoch(self) -> dict[str, Any]:
         """Move on to the next epoch, and report on this one."""
-        at = self.position
+        at, group = self.position, self.optimizer.param_groups[0]
         total, skipped = self.team.total(self.tally).tolist()
         skipped = round(skipped / self.team.size)
         report = {
             "epoch": at.epoch + 1,
             "step": at.step,
-            "lr": self.optimizer.param_groups[0]["lr"],
+            "lr": float(group.get("rate_in_use", group["lr"])),
             "train_loss": total / (at.batch - skipped) if at.batch > skipped else float("nan"),
             "skipped_steps": skipped,
         }

@@ -18,7 +18,7 @@ from bench import peers
 from bench.timing import interleaved
 from mlip_muon import SOAP, Muon, make_plan
 from mlip_muon.data import Dataset, Graph, statistics
-from mlip_muon.optim.newton_schulz import has_native_bfloat16
+from mlip_muon.optim.rules.newton_schulz import has_native_bfloat16
 from mlip_muon.potential import ModelConfig, Potential
 from mlip_muon.potential.model import REVISION
 from mlip_muon.training import TrainConfig, setup

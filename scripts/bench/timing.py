@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from mlip_muon.cli.commands import keep_freed_memory
-from mlip_muon.optim.newton_schulz import has_native_bfloat16
+from mlip_muon.optim.rules.newton_schulz import has_native_bfloat16
 from mlip_muon.potential.device import choose_device
 
 

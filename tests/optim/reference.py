@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from mlip_muon.nn import EdgeMLP, IrrepsLinear
 from mlip_muon.nn.linear import ElementLinear
-from mlip_muon.optim.newton_schulz import schedule
+from mlip_muon.optim.rules.newton_schulz import schedule
 
 
 def zoo(dtype=torch.float32):

@@ -77,3 +77,15 @@ def test_a_bad_value_is_refused_at_any_time_and_muon_has_no_such_option():
     with pytest.raises(ValueError, match="anneal of group 2"):
         run(model, optimizer, [0])
     assert_same(weights(model), before)
+
+
+def test_a_skipped_step_does_not_anneal_and_the_rate_in_use_can_be_read():
+    model, other = zoo(), zoo()
+    optimizer = SOAP(model, lr=0.5, anneal=4)
+    assert optimizer.rates_in_use == pytest.approx([0.5, 0.075, 0.075])
+    for seed, rate in enumerate([1 / 2, 1 / 4, 2 / 9]):
+        run(model, optimizer, [seed])
+        optimizer.step(skip=True)
+        assert optimizer.rates_in_use == pytest.approx([rate, 0.15 * rate, 0.15 * rate])
+    run(other, SOAP(other, lr=0.5, anneal=4), range(3))
+    assert_same(weights(model), weights(other))

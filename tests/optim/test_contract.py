@@ -9,7 +9,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 from torch.optim import lr_scheduler
 
-from mlip_muon import SOAP, Muon, param_groups
+from mlip_muon import param_groups
 from mlip_muon.nn import IrrepsLinear
 from tests.optim.reference import (
     Count,
@@ -21,19 +21,6 @@ from tests.optim.reference import (
     weights,
     zoo,
 )
-
-RULES = {
-    "muon": (Muon, {}),
-    "muon-classical-sgd": (Muon, {"average": False, "dampening": 0.1, "adam": {"rule": "sgd"}}),
-    "soap": (SOAP, {"refresh": 3, "orthogonalize": False}),
-    "soap-orthogonal": (SOAP, {"refresh": 3, "max_side": 8, "orthogonalize": True}),
-}
-
-
-@pytest.fixture(params=RULES)
-def make(request):
-    cls, options = RULES[request.param]
-    return lambda params, **more: cls(params, **({"weight_decay": 0.1} | options | more))
 
 
 def test_it_fits_a_function(make):
@@ -367,8 +354,46 @@ def test_scaler_clipping_and_accumulation(make):
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             scaler.step(optimizer)
             scaler.update()
+        assert optimizer.skipped_steps == 1
     assert_same(*map(weights, models))
     assert not torch.equal(models[0].dense.weight, zoo().dense.weight)
+
+
+def test_the_scaler_is_obeyed_on_the_device(make):
+    x, model, other = torch.randn(8, 5), zoo(), zoo()
+    optimizer, unscaled, scaler = make(model), make(other), torch.amp.GradScaler("cpu")
+    for factor in 1, torch.inf, 1:
+        model.zero_grad()
+        other.zero_grad()
+        scaler.scale(factor * model.dense(x).pow(3).sum()).backward()
+        (factor * other.dense(x).pow(3).sum()).backward()
+        with Count() as count:
+            scaler.step(optimizer)
+        assert not any("local_scalar" in name for name in count.names)
+        scaler.update()
+        unscaled.step()
+    assert_same(snapshot(model, optimizer), snapshot(other, unscaled))
+    assert optimizer.skipped_steps == 1
+
+
+def test_reduced_precision_of_products_does_not_reach_the_step(make):
+    class Watch(Count):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if "bmm" in func.__name__:
+                assert torch.backends.mkldnn.matmul.fp32_precision == "ieee"
+            return func(*args, **(kwargs or {}))
+
+    model, other = zoo(), zoo()
+    run(other, make(other), range(3))
+    before = torch.backends.mkldnn.matmul.fp32_precision
+    torch.backends.mkldnn.matmul.fp32_precision = "bf16"
+    try:
+        with Watch():
+            run(model, make(model), range(3))
+        assert torch.backends.mkldnn.matmul.fp32_precision == "bf16"
+    finally:
+        torch.backends.mkldnn.matmul.fp32_precision = before
+    assert_same(weights(model), weights(other))
 
 
 def test_add_param_group(make):

@@ -1,17 +1,13 @@
-import itertools
-from collections import Counter
-
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from mlip_muon import Muon, make_plan, orthogonalize, param_groups
-from mlip_muon.nn import EdgeMLP, IrrepsLinear
-from mlip_muon.nn.linear import ElementLinear
-from mlip_muon.optim import buckets, newton_schulz
-from mlip_muon.optim.rule import SPARE
+from mlip_muon import Muon, orthogonalize, param_groups
+from mlip_muon.nn import IrrepsLinear
+from mlip_muon.optim.engine import clustering
+from mlip_muon.optim.rules import newton_schulz
 from tests.optim import reference
 from tests.optim.reference import assert_same, run, set_gradients, weights, zoo, zoo_blocks
 
@@ -70,9 +66,11 @@ def test_orthogonalize_checks_its_input(bad):
 
 @pytest.mark.parametrize("nesterov", [False, True])
 @pytest.mark.parametrize(("average", "dampening"), [(True, 0.0), (False, 0.0), (False, 0.3)])
-@pytest.mark.parametrize("costs", [buckets.CPU_COSTS, buckets.GPU_COSTS, buckets.CostModel(0, 9)])
+@pytest.mark.parametrize(
+    "costs", [clustering.CPU_COSTS, clustering.GPU_COSTS, clustering.CostModel(0, 9)]
+)
 def test_it_equals_per_block_muon_and_torch_adamw(monkeypatch, costs, nesterov, average, dampening):
-    monkeypatch.setattr(buckets, "CPU_COSTS", costs)
+    monkeypatch.setattr(clustering, "CPU_COSTS", costs)
     options = {"lr": 0.05, "momentum": 0.8, "weight_decay": 0.1, "nesterov": nesterov}
     options |= {"average": average, "dampening": dampening}
     model, other = zoo(torch.float64), zoo(torch.float64)
@@ -195,39 +193,3 @@ def test_a_changed_option_takes_effect():
     run(model, optimizer, [0])
     run(other, Muon(param_groups(other, muon={"ns_steps": 2})), [0])
     assert_same(weights(model), weights(other))
-
-
-@given(st.lists(st.integers(2, 12), min_size=4, max_size=12), st.sampled_from([1, 4]))
-def test_gathering_and_scattering_lose_nothing(widths, unit):
-    a, b, c, d, *_ = widths = [unit * width for width in widths]
-    modules = [
-        EdgeMLP(widths),
-        nn.Linear(a, b, bias=False),
-        IrrepsLinear(f"{a}x0e+{b}x0e", f"{c}x0e+{d}x0e"),
-        ElementLinear([c], 3, [d]),
-    ]
-    params = [module.weight.detach().flatten() for module in modules]
-    plan = list(make_plan(nn.ModuleList(modules), include="3"))
-    layout = buckets.Buckets(plan, torch.device("cpu"))
-    assert layout.run >= unit
-    flat = torch.cat([*params, torch.zeros(SPARE)])
-    batches, back = layout.gather(flat), torch.zeros_like(flat)
-    for batch, bucket in zip(batches, layout.buckets, strict=True):
-        for member in bucket.members:
-            blocks = params[member.parameter][member.matrix.positions()]
-            blocks = blocks.mT if blocks.shape[1] > blocks.shape[2] else blocks
-            assert_same(batch[member.rows, : member.size[0], : member.size[1]], blocks)
-    layout.scatter(batches, back)
-    assert_same(back, flat)
-    assert sum(batch.count_nonzero() for batch in batches) == flat.count_nonzero()
-    sparse = flat * (torch.rand(len(flat)) < 0.01)
-    expected = [batch.ne(0).any((1, 2), keepdim=True) for batch in layout.gather(sparse)]
-    assert_same(layout.has_gradient(sparse), expected)
-
-
-@pytest.mark.parametrize("costs", [buckets.CPU_COSTS, buckets.GPU_COSTS])
-def test_buckets_are_few_and_not_mostly_padding(costs):
-    sizes = Counter(itertools.combinations([8, 16, 32, 64, 96, 128, 320, 512], 2))
-    assert len(buckets.cluster(sizes, costs, lambda size: None)) <= costs.most
-    lopsided = Counter({(8, 8): 5000, (128, 128): 1})
-    assert len(buckets.cluster(lopsided, costs, lambda size: None)) == 2

@@ -12,7 +12,8 @@ from torch import nn
 
 from mlip_muon import Muon, make_plan, optim, param_groups
 from mlip_muon.nn import EdgeMLP, IrrepsLinear
-from mlip_muon.optim import Block, Layout, layouts, register_layout
+from mlip_muon.optim import Block, Layout, register_layout
+from mlip_muon.optim.structure.layouts import registry
 from tests.optim.reference import assert_same, run, weights, zoo
 
 
@@ -80,6 +81,18 @@ def test_e3nn_modules_without_weights_of_their_own_are_passed_over():
         "2.layer1.weight": "-",
         "3.weight": "3x4, 2x5",
     }
+
+
+@pytest.mark.parametrize("widths", [{}, {"kdim": 3, "vdim": 5, "add_bias_kv": True}])
+def test_queries_keys_and_values_are_three_matrices(widths):
+    module = nn.MultiheadAttention(8, 2, **widths).double()
+    for p in module.parameters():
+        nn.init.zeros_(p)
+    run(module, Muon(module, 1.0, ns_steps=20, scale="none"), [0])
+    apart = module.q_proj_weight, module.k_proj_weight, module.v_proj_weight
+    for matrix in apart if widths else module.in_proj_weight.chunk(3):
+        assert_flat_spectrum(matrix)
+    assert all(bool(entry.blocks) == entry.decay for entry in make_plan(module))
 
 
 def test_the_plan_says_why():
@@ -181,7 +194,7 @@ class Mixer(nn.Module):
 
 
 def test_an_unknown_layer_warns_until_it_has_a_layout(monkeypatch):
-    monkeypatch.setattr(layouts, "_REGISTRY", list(layouts._REGISTRY))
+    monkeypatch.setattr(registry, "_REGISTRY", list(registry._REGISTRY))
     with pytest.warns(UserWarning, match=r"table .*Mixer.*register_layout"):
         assert rules(make_plan(Mixer())) == {"table": "adamw"}
     block = Block(0, (2, 32, 32), (1024, 32, 1))

@@ -3,7 +3,8 @@ import torch
 from torch import nn
 
 from mlip_muon import SOAP
-from mlip_muon.optim import buckets
+from mlip_muon.optim.engine import clustering
+from mlip_muon.optim.rules import eigenbasis
 from tests.optim import reference
 from tests.optim.reference import assert_same, run, set_gradients, weights, zoo, zoo_blocks
 
@@ -85,7 +86,7 @@ def test_the_state_moves_between_bucketings(monkeypatch):
     model, other = zoo(torch.float64), zoo(torch.float64)
     optimizer = SOAP(model, **OPTIONS)
     run(model, optimizer, range(4))
-    monkeypatch.setattr(buckets, "CPU_COSTS", buckets.CostModel(0, 99))
+    monkeypatch.setattr(clustering, "CPU_COSTS", clustering.CostModel(0, 99))
     other.load_state_dict(model.state_dict())
     resumed = SOAP(other)
     resumed.load_state_dict(optimizer.state_dict())
@@ -126,3 +127,23 @@ def test_a_gradient_whose_square_overflows_is_skipped():
     optimizer.step()
     assert optimizer.skipped_steps == 1
     assert_same(weights(model), before)
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-4), (torch.float64, 1e-9)])
+@pytest.mark.parametrize("rank", [0, 1, 5, 128])
+def test_a_refresh_equals_householders_qr_at_any_rank(dtype, error, rank):
+    x = torch.randn(4, 128, rank, dtype=dtype) * torch.logspace(0, -4, rank, dtype=dtype)
+    covariance = x @ x.mT
+    shifted = covariance / (covariance.diagonal(0, 1, 2).amax(1).view(-1, 1, 1) + 1e-30)
+    shifted += eigenbasis.SHIFT * torch.eye(128)
+    found, is_sound = eigenbasis.orthonormalize(shifted)
+    overlap = found.double().mT @ torch.linalg.qr(shifted.double()).Q
+    assert is_sound.all() and (overlap.abs() - torch.eye(128)).abs().max() < 10 * error
+
+
+def test_a_refresh_that_fails_keeps_the_basis():
+    basis = torch.eye(2).repeat(2, 1, 1)
+    covariance = torch.tensor([[[1, 0], [0, -eigenbasis.SHIFT]], [[2, 1], [1, 2]]])
+    found, _ = eigenbasis.iterate(covariance, basis, basis, 1)
+    assert_same(found[0], basis[0])
+    assert found[1, 1, 0] == pytest.approx(5**-0.5, rel=1e-4)

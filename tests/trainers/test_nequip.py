@@ -9,7 +9,7 @@ import torch
 
 from mlip_muon import SOAP, Muon, make_plan
 from mlip_muon import nequip as ours
-from mlip_muon.optim.plan import Entry
+from mlip_muon.optim.structure.plan import Entry
 from tests.conftest import ROOT
 from tests.optim.reference import run, weights
 from tests.structures import molecule_frames

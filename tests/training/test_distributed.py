@@ -35,10 +35,10 @@ sys.exit(main(sys.argv[2:]))
 """
 
 
-@pytest.fixture
-def launch(alloy_file, tmp_path):
+@pytest.fixture(params=["muon", "soap"])
+def launch(alloy_file, tmp_path, request):
     # 11 training frames in batches of 5: shares of 3 and 2, and a last batch for one process.
-    config = replace(CONFIG, epochs=2, batch_size=5, dtype="float64", optimizer="muon")
+    config = replace(CONFIG, epochs=2, batch_size=5, dtype="float64", optimizer=request.param)
     train(alloy_file, tmp_path / "one", config)
     (tmp_path / "worker.py").write_text(WORKER)
 

@@ -59,6 +59,13 @@ def test_it_learns_and_writes_its_files(tmp_path, optimizer):
     assert [row["epoch"] for row in outcome(tmp_path)[-1]] == list(range(1, 16))
 
 
+def test_the_history_has_the_rate_in_use(alloy_file, tmp_path):
+    """Three steps with no warm-up have 5/6, 3/6 and 1/6 of the rate, before annealing."""
+    train(alloy_file, tmp_path, replace(CONFIG, epochs=1, warmup=0, optimizer="soap", lr=0.6))
+    second = 0.3 / (1 + 0.5**2)
+    assert outcome(tmp_path)[-1][0]["lr"] == pytest.approx(0.1 / (1 + 0.5**2 + second**2))
+
+
 def test_errors_equal_those_computed_through_ase(unbroken):
     model, frames = load_potential(unbroken / "model.safetensors"), emt_frames(3, seed=2)
     frames[0] = labelled(frames[0], energy=frames[0].get_potential_energy())

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
-from mlip_muon.optim.blocks import Block, matrices
+from mlip_muon.optim.structure.blocks import Block, matrices
 
 
 class Entry(NamedTuple):

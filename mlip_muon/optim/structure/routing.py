@@ -2,19 +2,35 @@
 
 import warnings
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from mlip_muon.optim.blocks import Block, check_cover, matrices
-from mlip_muon.optim.layouts import Layout, layouts_of
-from mlip_muon.optim.parameters import named_parameters, type_names, walk
-from mlip_muon.optim.plan import Entry, Plan
-from mlip_muon.optim.selection import Selector, select
+from mlip_muon.optim.structure.blocks import Block, check_cover, matrices
+from mlip_muon.optim.structure.layouts.registry import ROUTING, Embedding, Layout, layouts_of
+from mlip_muon.optim.structure.parameters import named_parameters, type_names, walk
+from mlip_muon.optim.structure.plan import Entry, Plan
+from mlip_muon.optim.structure.selection import Selector, select
 
 LARGE = 1024  # entries from which an unrecognised parameter draws a warning
 
 Selection = Iterable[Selector] | Selector | None
-Routed = list[tuple[Tensor, Entry]]
+
+
+class Route(NamedTuple):
+    """What is done with one parameter, which may be frozen."""
+
+    parameter: Tensor
+    entry: Entry
+    earlier: tuple[tuple[int, Entry], ...] = ()  # under those older routings that differ
+    warning: str = ""
+
+    def check(self) -> None:
+        """For a parameter that is about to be trained."""
+        if self.entry.blocks:
+            check_cover(self.entry.name, self.entry.blocks, self.parameter.numel())
+        if self.warning:
+            warnings.warn(self.warning, stacklevel=4)
 
 
 def make_plan(
@@ -30,17 +46,20 @@ def make_plan(
     `exclude` overrides both. Each is a list of regular expressions on names, module classes,
     parameters, `{"type": "ClassName"}` or `{"name": "full.name"}`.
     """
-    return Plan(tuple(entry for _, entry in route(model, include, exclude, only)))
+    routes = route(model, include, exclude, only)
+    return Plan(tuple(x.entry for x in routes if x.parameter.requires_grad))
 
 
 def route(
     model: nn.Module, include: Selection = None, exclude: Selection = None, only: Selection = None
-) -> Routed:
+) -> list[Route]:
+    """Every parameter of the model, the frozen ones too."""
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"Routing needs the model, a torch.nn.Module, not a {type(model).__name__}."
         )
-    layouts, unknown = _collect(model)
+    layouts, unknown = _collect(model, ROUTING)
+    older = {version: _collect(model, version)[0] for version in range(1, ROUTING)}
 
     def frozen(p: Tensor) -> str | None:
         return None if p.requires_grad else "is frozen"
@@ -53,44 +72,60 @@ def route(
     included = select(model, "include", include, unfit) | select(model, "only", only, unfit)
     excluded = select(model, "exclude", exclude, frozen)
 
-    routed = []
-    for name, p in named_parameters(model).items():
-        if not p.requires_grad:
-            continue
-        layout = layouts[p]
+    def entry(name: str, p: Tensor, layout: Layout) -> Entry:
         reason, blocks = layout.reason, tuple(layout.blocks)
         if p in excluded:
             reason, blocks = f"{reason}, excluded", ()
-        elif p in included:
+        elif blocks and p in included:
             reason = f"{reason}, selected"
         elif blocks and (layout.on_request or only is not None):
             reason, blocks = f"{reason}, not selected", ()
-        if p in unknown and p not in included | excluded and p.numel() >= LARGE:
-            warnings.warn(
+        rule = "muon" if blocks else "adamw"
+        return Entry(name, tuple(p.shape), rule, layout.decay, reason, blocks)
+
+    routes = []
+    for name, p in named_parameters(model).items():
+        now, warning = entry(name, p, layouts[p]), ""
+        earlier = ((version, entry(name, p, then[p])) for version, then in older.items())
+        if p in unknown and not now.blocks and p not in excluded and p.numel() >= LARGE:
+            warning = (
                 f"{name} has {p.numel()} weights in a layer of unknown type {unknown[p]}, and goes "
                 "to AdamW. Describe its matrices with mlip_muon.optim.register_layout, or list it "
-                "in `exclude` if it has none.",
-                stacklevel=3,
+                "in `exclude` if it has none."
             )
-        if blocks:
-            check_cover(name, blocks, p.numel())
-        rule = "muon" if blocks else "adamw"
-        routed.append((p, Entry(name, tuple(p.shape), rule, layout.decay, reason, blocks)))
-    return routed
+        routes.append(Route(p, now, tuple(x for x in earlier if x[1] != now), warning))
+        if p.requires_grad:
+            routes[-1].check()
+    return routes
 
 
-def _collect(model: nn.Module) -> tuple[dict[Tensor, Layout], dict[Tensor, str]]:
+def route_by_shape(name: str, p: Tensor) -> Route:
+    """For a bare parameter, which has no structure to go by."""
+    blocks, warning = blocks_by_shape(p), ""
+    if not blocks and p.numel() >= LARGE:
+        warning = (
+            f"{name} has {p.numel()} weights but is not 2-D, and goes to AdamW. Pass the model in "
+            "place of its parameters, so that its blocks can be found."
+        )
+    rule, reason = ("muon", "2-D") if blocks else ("adamw", "not 2-D")
+    found = Route(p, Entry(name, tuple(p.shape), rule, is_wide(p), reason, blocks), (), warning)
+    if p.requires_grad:
+        found.check()
+    return found
+
+
+def _collect(model: nn.Module, routing: int) -> tuple[dict[Tensor, Layout], dict[Tensor, str]]:
     """Every parameter's layout, and the class of the owner of those that no layout describes."""
     layouts: dict[Tensor, Layout] = {}
     owners: dict[Tensor, str] = {}
     for _, module in walk(model):
         for p in module.parameters(recurse=False):
             owners.setdefault(p, type_names(module)[0])
-        if described := layouts_of(module):
+        if described := layouts_of(module, routing):
             for name, p in module.named_parameters(remove_duplicate=False):
-                # A parent's word stands, but a matrix that is tied to an embedding is one too.
+                # A parent's word stands, and so does an embedding's.
                 if name in described and (
-                    p not in layouts or described[name].reason == "embedding"
+                    p not in layouts or isinstance(described[name], Embedding)
                 ):
                     layouts[p] = _without_vectors(described[name])
     unknown = {p: owner for p, owner in owners.items() if p not in layouts}

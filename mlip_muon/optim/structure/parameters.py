@@ -7,12 +7,7 @@ from math import prod
 import torch
 from torch import Tensor, nn
 
-# Wrappers, and the attribute that holds the model: it is no part of a parameter's name.
-WRAPPERS = {
-    "torch.OptimizedModule": "_orig_mod",
-    "torch.DistributedDataParallel": "module",
-    "torch.DataParallel": "module",
-}
+from mlip_muon.optim._torch import WRAPPERS, scripted_class
 
 
 def type_name(cls: type | str) -> str:
@@ -24,13 +19,9 @@ def type_name(cls: type | str) -> str:
 
 def type_names(module: nn.Module) -> list[str]:
     """The module's class and its bases, most specific first. Scripting does not change them."""
-    cls: type | None = type(module)
-    if isinstance(module, torch.jit.RecursiveScriptModule):
-        cls = getattr(module._concrete_type, "py_class", None)
-    if cls is None:  # loaded from a file, so only the name is left
-        name = module._c.qualified_name.removeprefix("__torch__.")  # type: ignore
-        return [re.sub(r"___torch_mangle_\d+\.", "", name)]
-    return [type_name(base) for base in cls.__mro__]
+    is_scripted = isinstance(module, torch.jit.RecursiveScriptModule)
+    cls = scripted_class(module) if is_scripted else type(module)
+    return [cls] if isinstance(cls, str) else [type_name(base) for base in cls.__mro__]
 
 
 def names_match(wanted: str, actual: str) -> bool:

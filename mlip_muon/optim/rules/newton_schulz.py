@@ -1,10 +1,14 @@
 """Orthogonalize batches of matrices with Newton–Schulz iterations."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from mlip_muon.optim import _torch
+from mlip_muon.optim.rules.options import Options, Range, are, is_number, one_of, option, plain
 
 Quintic = tuple[float, float, float]  # a, b, c of σ → aσ + bσ³ + cσ⁵
 
@@ -30,8 +34,29 @@ PRECISIONS = ("auto", "bfloat16", "float32", "float64")
 GRAM_ASPECT = 1.5  # columns per row above which iterating on the Gram matrix is less work
 
 
+def _are_coefficients(value: Any) -> bool:
+    if isinstance(value, str):
+        return value in COEFFICIENTS
+    rows = isinstance(value, tuple | list) and value and all(are(v, 3, is_number) for v in value)
+    return bool(rows) or are(value, 3, is_number)
+
+
+_STEPS = Range(lambda v: type(v) is int and 1 <= v <= 100, "a whole number from 1 to 100")
+_QUINTICS = Range(_are_coefficients, f"{', '.join(COEFFICIENTS)}, (a, b, c) or a list of such")
+
+
+@dataclass(frozen=True)
+class Iteration(Options):
+    ns_steps: int = option(5, _STEPS, "Newton–Schulz steps.")
+    coefficients: Any = option("polar_express", _QUINTICS, "Of the steps. The last repeats.")
+    precision: str = option("auto", one_of(PRECISIONS), "Of the matrix products.")
+
+
 def orthogonalize(
-    matrices: Tensor, steps: int = 5, coefficients: Any = "polar_express", precision: str = "auto"
+    matrices: Tensor,
+    steps: int = Iteration.ns_steps,
+    coefficients: Any = Iteration.coefficients,
+    precision: str = Iteration.precision,
 ) -> Tensor:
     """Approximate U Vᵀ of each matrix U S Vᵀ: [..., rows, cols] -> the same shape and dtype.
 
@@ -39,10 +64,9 @@ def orthogonalize(
     of 1. Zero stays zero. `coefficients` is a name, one (a, b, c), or one for each step, of which
     the last repeats. `precision` is that of the matrix products.
     """
-    from mlip_muon.optim.options import check_options, plain  # it imports this module's tables
-
-    options = plain({"ns_steps": steps, "coefficients": coefficients, "precision": precision})
-    check_options(options, options, "orthogonalize")
+    options = Iteration(*plain((steps, coefficients, precision)))
+    for key, declared in Iteration.declared().items():
+        declared.check(key, getattr(options, key), "orthogonalize")
     if matrices.ndim < 2 or not matrices.is_floating_point():
         raise ValueError(
             f"orthogonalize takes real matrices [..., rows, cols], not {matrices.dtype} of shape "
@@ -52,10 +76,9 @@ def orthogonalize(
         return matrices.clone()
     tall = matrices.shape[-2] > matrices.shape[-1]
     wide = matrices.mT if tall else matrices
-    dtype = working_dtype(options["precision"], matrices.dtype, matrices.device)
     batch = wide.reshape(-1, *wide.shape[-2:]).to(torch.promote_types(wide.dtype, torch.float32))
-    with torch.autocast(matrices.device.type, enabled=False):
-        result = iterate(batch, schedule(options["coefficients"], steps), dtype).view(wide.shape)
+    with _torch.full_precision(matrices.device):
+        result = polar_factor(batch, options).view(wide.shape)
     return (result.mT if tall else result).to(matrices.dtype)
 
 
@@ -74,6 +97,7 @@ def working_dtype(precision: str, dtype: torch.dtype, device: torch.device) -> t
     return torch.bfloat16 if has_native_bfloat16(device) else torch.float32
 
 
+@torch.compiler.assume_constant_result
 def has_native_bfloat16(device: torch.device) -> bool:
     """Emulated bfloat16 is several times slower than float32."""
     if device.type == "cuda":
@@ -82,12 +106,13 @@ def has_native_bfloat16(device: torch.device) -> bool:
     return bool(features.get("amx_bf16") or features.get("avx512_bf16"))
 
 
-def iterate(x: Tensor, quintics: Sequence[Quintic], dtype: torch.dtype) -> Tensor:
-    """[batch, rows, cols] with rows ≤ cols -> the same shape in `dtype`. Zero padding is exact."""
+def polar_factor(x: Tensor, options: Iteration) -> Tensor:
+    """[batch, rows, cols] with rows ≤ cols -> the same shape, in `precision`. Padding is exact."""
+    quintics = schedule(options.coefficients, options.ns_steps)
+    dtype = working_dtype(options.precision, x.dtype, x.device)
     # The largest entry goes first: the squares in a norm would overflow or vanish.
-    largest = torch.maximum(x.amax((1, 2), keepdim=True), -x.amin((1, 2), keepdim=True))
-    x = x / largest.clamp(min=torch.finfo(x.dtype).tiny)
-    x = x.div_(torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1e-30)).to(dtype)
+    x = x / x.abs().amax((1, 2), keepdim=True).clamp_min_(torch.finfo(x.dtype).tiny)
+    x = x.div_(torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_min_(1e-30)).to(dtype)
     if dtype == torch.bfloat16 or x.shape[2] <= GRAM_ASPECT * x.shape[1]:
         for a, b, c in quintics:
             gram = torch.bmm(x, x.mT)

@@ -6,7 +6,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mlip_muon.optim.parameters import named_parameters, parameters_by_name, parameters_by_type
+from mlip_muon.optim.structure.parameters import (
+    named_parameters,
+    parameters_by_name,
+    parameters_by_type,
+)
 
 # A regular expression, a module class, a parameter, {"type": class name} or {"name": full name}.
 Selector = str | re.Pattern[str] | type | Tensor | Mapping[str, str]
@@ -18,7 +22,7 @@ def select(
     selectors: Iterable[Selector] | Selector | None,
     objection: Callable[[Tensor], str | None],
 ) -> set[Tensor]:
-    """The selected parameters to which there is no objection. Each selector must find one."""
+    """The selected parameters. Each selector must find one to which there is no objection."""
     if selectors is None:
         return set()
     if isinstance(selectors, str | re.Pattern | type | Tensor | Mapping):
@@ -39,7 +43,7 @@ def select(
         if all(objections.values()):
             causes = "; ".join(f"{name} {why}" for name, why in list(objections.items())[:5])
             raise ValueError(f"{option}: {label} cannot be used: {causes}. Remove it.")
-        chosen |= {p for name, p in found.items() if not objections[name]}
+        chosen.update(found.values())
     if not labels:
         raise ValueError(f"{option} is empty. Select something, or leave the option out.")
     return chosen

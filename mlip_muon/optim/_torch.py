@@ -1,0 +1,77 @@
+"""Every name of torch's that is private, and may change between its versions."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses import FakeTensor
+
+add_all = torch._foreach_add_
+copy_all = torch._foreach_copy_
+multiply_all = torch._foreach_mul_
+norms = torch._foreach_norm
+
+# Wrappers, and the attribute that holds the model: it is no part of a parameter's name.
+WRAPPERS = {
+    "torch.OptimizedModule": "_orig_mod",
+    "torch.DistributedDataParallel": "module",
+    "torch.DataParallel": "module",
+}
+BATCH_NORMS = "torch.nn._NormBase"
+
+
+class Optimizer(torch.optim.Optimizer):
+    """`GradScaler` leaves `found_inf` and `grad_scale` on it, and does not wait for the device."""
+
+    _step_supports_amp_scaling = True
+
+    def _hooks_before_load(self) -> Iterable[Callable[..., Any]]:
+        return self._optimizer_load_state_dict_pre_hooks.values()
+
+    def _hooks_after_load(self) -> Iterable[Callable[..., Any]]:
+        return self._optimizer_load_state_dict_post_hooks.values()
+
+
+def has_values(x: Tensor) -> bool:
+    return not (x.is_meta or isinstance(x, FakeTensor))
+
+
+def fused_adamw(*tensors: list[Tensor], lr: Any, **options: Any) -> None:
+    """torch can trace it only with a rate that is a number. A trace has no values to differ in."""
+    torch._fused_adamw_(*tensors, lr=lr if has_values(lr) else 0.0, **options)
+
+
+def clone_all(tensors: list[Tensor]) -> list[Tensor]:
+    return list(torch._foreach_mul(tensors, True))
+
+
+def is_sharded(p: Tensor) -> bool:
+    return any(hasattr(p, name) for name in ("placements", "local_shards", "_fsdp_flattened"))
+
+
+def scripted_class(module: nn.Module) -> type | str:
+    """The class that was scripted. If the module is from a file, only its name is left."""
+    script: Any = module
+    name = re.sub(r"___torch_mangle_\d+\.", "", script._c.qualified_name)
+    return getattr(script._concrete_type, "py_class", None) or name.removeprefix("__torch__.")
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """No autocast, and no TF32: its rounding is larger than the directions that SOAP amplifies."""
+    backend = "cuda" if device.type == "cuda" else "mkldnn"
+    # The public attributes cost ten times as much, at every step.
+    before = torch._C._get_fp32_precision_getter(backend, "matmul")
+    is_reduced = before in ("tf32", "bf16")
+    try:
+        if is_reduced:
+            torch._C._set_fp32_precision_setter(backend, "matmul", "ieee")
+        is_cast = torch.is_autocast_enabled(device.type)
+        with torch.autocast(device.type, enabled=False) if is_cast else nullcontext():
+            yield
+    finally:
+        if is_reduced:
+            torch._C._set_fp32_precision_setter(backend, "matmul", before)

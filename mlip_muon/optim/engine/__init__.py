@@ -1,0 +1,1 @@
+"""How any rule is run: batching, skipping, the rate and the decay."""

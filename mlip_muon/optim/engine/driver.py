@@ -1,0 +1,187 @@
+"""Run any rule on the parameters of one group that share a device and a dtype."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mlip_muon.optim import _torch
+from mlip_muon.optim.engine.buckets import Buckets
+from mlip_muon.optim.engine.clustering import Size
+from mlip_muon.optim.engine.flat import Flat
+from mlip_muon.optim.rules.rule import Rule, Stage, Step
+from mlip_muon.optim.structure.plan import Entry
+
+Gradients = list[Tensor | None]
+
+
+class Driver:
+    """A step is `load`, `advance` and `write`. `ok` is a boolean scalar on the device; where it
+    is false, weights and state keep their bits.
+
+    Attributes:
+        state: Each parameter's views of the batched state. They are never replaced.
+        now: The step's row of the dials, whose entries are called `dials`.
+        vector: The gradient after `load`, and the change of the weights after `advance`.
+    """
+
+    def __init__(
+        self,
+        rule: Rule,
+        params: list[Tensor],
+        entries: Sequence[Entry],
+        values: Mapping[str, Any],
+        dials: Sequence[str],
+    ) -> None:
+        self.rule, self.params, self.entries, self.device = rule, params, entries, params[0].device
+        self.now = params[0].new_zeros(len(dials))
+        live = dict(zip(dials, self.now, strict=True))
+        self.rate, self.count, self.taken = live["rate"], live["steps"], live["taken"]
+        self.decay = live["weight_decay"]
+        scheduled = {key: live[key] for key, x in rule.options.declared().items() if x.scheduled}
+        self.options = replace(rule.options.read(values), **scheduled)
+
+        self.flat = Flat(entries)
+        self.vector = self._weights()
+        self.views = self.flat.views(self.vector)
+        self.state: list[dict[str, Tensor]] = [{} for _ in params]
+        if rule.entries:
+            self.entry_state = rule.entries.init(self.vector, self.options)
+            for key, tensor in fields_of(self.entry_state).items():
+                for state, view in zip(self.state, self.flat.views(tensor), strict=True):
+                    state[key] = view
+        if rule.blocks:
+            self._batch(rule.blocks)
+        if rule.coupled:
+            self.weights = self._weights()
+            self.weight_views = self.flat.views(self.weights)
+        self.vector.zero_()
+
+    def _weights(self) -> Tensor:
+        vector = self.params[0].new_zeros(self.flat.size)
+        _torch.copy_all(self.flat.views(vector), self.params)
+        return vector
+
+    def _batch(self, stage: Stage) -> None:
+        @cache
+        def shapes(size: Size) -> dict[str, torch.Size]:
+            """Of the state of one block with no padding. What is stored is cut to these."""
+            block = torch.zeros(1, *size, dtype=self.vector.dtype, device="cpu")
+            return {key: x.shape for key, x in fields_of(stage.init(block, self.options)).items()}
+
+        self.buckets = Buckets(self.entries, self.flat, self.device, lambda size: [*shapes(size)])
+        self.block_states = [stage.init(x, self.options) for x in self.buckets.gather(self.vector)]
+        for bucket, state in zip(self.buckets.buckets, self.block_states, strict=True):
+            for member in bucket.members:
+                for key, shape in shapes(member.size).items():
+                    view = getattr(state, key)[(member.rows, *map(slice, shape[1:]))]
+                    self.state[member.parameter][f"{key}_{member.order}"] = view
+        self.scales = self.buckets.per_block(
+            lambda member: -self.rule.scale(*member.matrix.shape[1:], self.options), self.vector
+        )
+
+    def load(self, grads: Gradients) -> Sequence[Tensor]:
+        """Take the gradients, and return scalars that are finite only if they can be used."""
+        present = _present(grads, grads)
+        if len(present) < len(grads):
+            self.vector.zero_()
+        if present:
+            _torch.copy_all(_present(self.views, grads), present)
+        if self.rule.coupled:
+            _torch.copy_all(self.weight_views, self.params)
+        if self.rule.squares:
+            return [torch.dot(self.vector, self.vector)]
+        return self.vector.aminmax()
+
+    def idle_state(self, grads: Gradients) -> list[Tensor]:
+        """One graph serves all steps, so what has no gradient is computed too, and put back."""
+        idle = (state for state, grad in zip(self.state, grads, strict=True) if grad is None)
+        return [tensor for state in idle for tensor in state.values()]
+
+    def advance(self) -> None:
+        """The mathematics, on tensors alone. This is the part that is compiled."""
+        rule = self.rule
+        grad = self.vector.nan_to_num_().mul_(self.taken)  # on a CPU, far faster than a masked fill
+        # An element that the batch lacks has a zero block. Its fading momentum, once normalised,
+        # would go on taking steps of full size.
+        active = self.buckets.is_nonzero(grad).to(grad.dtype) if rule.blocks else grad
+        if rule.coupled:
+            grad.addcmul_(self.weights, self.decay)
+        vectors = (grad,)
+        if rule.entries:
+            vectors = self._run(rule.entries, vectors, self.entry_state, self.taken)
+        if not rule.blocks:
+            self.vector.copy_(vectors[0] * -self.rate)
+            return
+        batches = zip(
+            zip(*[self.buckets.gather(vector) for vector in vectors], strict=True),
+            self.block_states,
+            active.split(self.buckets.counts),
+            (active * self.scales * self.rate).split(self.buckets.counts),
+            strict=True,
+        )
+        changes = [
+            self._run(rule.blocks, inputs, state, mask).to(grad.dtype).mul_(factor)
+            for inputs, state, mask, factor in batches
+        ]
+        self.buckets.scatter(changes, self.vector)
+
+    def _run(self, stage: Stage, inputs: Sequence[Tensor], state: Any, active: Tensor) -> Any:
+        output, new = stage.update(*inputs, state, Step(self.count, active), self.options)
+        _keep(state, new, active)
+        return output
+
+    def refresh(self, calls: int | None) -> None:
+        """`calls` counts the earlier steps. With None, a mask times the refresh."""
+        if not self.rule.refresh:
+            return
+        period, mask = self.options.refresh, self.taken  # type: ignore[attr-defined]
+        if calls is None:
+            mask = mask * ((self.count < period) | (self.count % period == 0))
+        elif calls >= period and calls % period:
+            return
+        for state in self.block_states:
+            _keep(state, self.rule.refresh(state, self.options), mask)
+
+    def write(self, grads: Gradients, may_decay: bool) -> None:
+        if params := _present(self.params, grads):
+            if may_decay and not self.rule.coupled:
+                _torch.multiply_all(params, 1 - self.rate * self.decay)
+            _torch.add_all(params, _present(self.views, grads))
+
+    def update_sizes(self) -> dict[str, Tensor]:
+        """‖last change‖ / ‖weights‖ of each block."""
+        found: list[dict[int, Tensor]] = [{} for _ in self.params]
+        changes, weights = map(self.buckets.gather, (self.vector, self._weights()))
+        for bucket, change, weight in zip(self.buckets.buckets, changes, weights, strict=True):
+            norms = torch.linalg.matrix_norm(change)
+            ratios = torch.where(norms > 0, norms / torch.linalg.matrix_norm(weight), 0)
+            for member in bucket.members:
+                found[member.parameter][member.order] = ratios[member.rows]
+        return {
+            entry.name: torch.cat([parts[n] for n in sorted(parts)])
+            for entry, parts in zip(self.entries, found, strict=True)
+        }
+
+
+def fields_of(state: Any) -> dict[str, Tensor]:
+    return {key: x for key, x in state._asdict().items() if x is not None}
+
+
+def _present(items: Sequence[Any], grads: Gradients) -> list[Any]:
+    return [item for item, grad in zip(items, grads, strict=True) if grad is not None]
+
+
+def _keep(state: Any, new: Any, active: Tensor) -> None:
+    """Move the new state into the old one's tensors, where `active` is not 0."""
+    if new is state:
+        return
+    mask = active > 0
+    pairs = [(old, x) for old, x in zip(state, new, strict=True) if x is not old]
+    # All are computed first, since a new field may be another old one.
+    merged = [torch.where(mask, x, old) for old, x in pairs]
+    for (old, _), x in zip(pairs, merged, strict=True):
+        old.copy_(x)

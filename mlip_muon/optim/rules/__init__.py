@@ -1,0 +1,1 @@
+"""The mathematics. A rule knows nothing of parameters, groups, plans or devices."""

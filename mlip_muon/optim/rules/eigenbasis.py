@@ -1,0 +1,58 @@
+"""Follow the eigenvectors of a batch of slowly changing covariances."""
+
+import torch
+from torch import Tensor
+
+TINY = 1e-30
+SHIFT = 1e-5  # of the largest eigenvalue; it keeps vectors that no gradient has reached as they are
+
+
+def start(batch: Tensor, axis: int, longest: int) -> tuple[Tensor | None, Tensor | None]:
+    """The covariance and the basis of one side of each block. A side that is too long has none."""
+    size = batch.shape[axis]
+    if size > longest:
+        return None, None
+    covariance = batch.new_zeros(len(batch), size, size)
+    return covariance, covariance + torch.eye(size, dtype=batch.dtype, device=batch.device)
+
+
+def rotate(x: Tensor, left: Tensor | None, right: Tensor | None) -> Tensor:
+    x = x if left is None else torch.bmm(left.mT, x)
+    return x if right is None else torch.bmm(x, right)
+
+
+def rotate_back(x: Tensor, left: Tensor | None, right: Tensor | None) -> Tensor:
+    x = x if left is None else torch.bmm(left, x)
+    return x if right is None else torch.bmm(x, right.mT)
+
+
+def iterate(covariance: Tensor, basis: Tensor, second: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """One step of orthogonal iteration: the next basis, and `second` in its order along `axis`."""
+    product = torch.bmm(covariance, basis)
+    # Padding has eigenvalue 0 and starts last: a stable sort keeps it from mixing in.
+    values = (basis * product).sum(1).clamp(min=0)
+    order = values.argsort(dim=1, descending=True, stable=True)
+    shifted = product.div_(values.amax(1).view(-1, 1, 1) + TINY).add_(basis, alpha=SHIFT)
+    found, is_sound = orthonormalize(_sorted(shifted, order, 2))
+    return torch.where(is_sound, found, _sorted(basis, order, 2)), _sorted(second, order, axis)
+
+
+def orthonormalize(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Q of each [count, n, n] = QR, and as [count, 1, 1] whether its columns were independent.
+
+    CUDA runs `torch.linalg.qr` on one matrix at a time, but batches Cholesky's factorization.
+    That squares the condition number, which the shift bounds. So float64 leaves the precision of
+    float32, and a second pass gives its own. Columns need no scaling: the factor absorbs it.
+    """
+    q = x.double()
+    for _ in range(2 if x.dtype == torch.float64 else 1):
+        lower, failed = torch.linalg.cholesky_ex(torch.bmm(q.mT, q))
+        q = torch.linalg.solve_triangular(lower, q.mT, upper=False).mT
+    q = q.to(x.dtype)
+    stretch = (q.square().sum(1) - 1).abs().amax(1)
+    return q, ((failed == 0) & (stretch < 1e-2)).view(-1, 1, 1)
+
+
+def _sorted(x: Tensor, order: Tensor, axis: int) -> Tensor:
+    """The rows (axis 1) or columns (axis 2) of each matrix in its `order`, [count, size]."""
+    return x.gather(axis, order.unsqueeze(3 - axis).expand_as(x))

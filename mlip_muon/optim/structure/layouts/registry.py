@@ -1,0 +1,71 @@
+"""Which function describes which class of module."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from mlip_muon.optim.structure.blocks import Block, from_slices
+from mlip_muon.optim.structure.parameters import names_match, type_name, type_names
+
+# The version of the default routing. A layout that changes a plan raises it, and is registered
+# with `since=` beside the one that it replaces, so that stored states keep their plan.
+ROUTING = 2
+
+
+class Layout(NamedTuple):
+    """What one parameter is.
+
+    Attributes:
+        reason: Its description in the plan.
+        blocks: Its matrices, which must cover it. With none it goes to AdamW.
+        on_request: Whether it stays on AdamW until `include` selects it.
+        decay: Whether weight decay applies to it.
+    """
+
+    reason: str
+    blocks: Sequence[Block] = ()
+    on_request: bool = False
+    decay: bool = True
+
+
+class Embedding(Layout):
+    """A table with one row for each element. A matrix that is tied to one is an embedding too."""
+
+
+LayoutFunction = Callable[[Any], Mapping[str, Layout]]
+_REGISTRY: list[tuple[str, LayoutFunction, int]] = []  # the class, its function, since when
+
+BIAS = Layout("bias", decay=False)
+
+
+def register_layout(cls: type | str, function: LayoutFunction) -> None:
+    """Describe the parameters of a module class and its subclasses.
+
+    `function(module)` maps names of parameters within the module to their `Layout`. The class may
+    be given by its dotted name. A later registration takes the place of an earlier one.
+    """
+    _REGISTRY.insert(0, (type_name(cls), function, 1))
+
+
+def layouts_of(module: nn.Module, routing: int = ROUTING) -> Mapping[str, Layout]:
+    for actual in type_names(module):
+        for wanted, function, since in _REGISTRY:
+            if since <= routing and names_match(wanted, actual):
+                return function(module)
+    if hasattr(module, "weight_index_slices"):
+        blocks = from_slices(module.weight_index_slices)  # type: ignore[arg-type]
+        return {"weight": Layout("states its own blocks", blocks), "bias": BIAS}
+    return {}
+
+
+def layout_of(*classes: str, since: int = 1) -> Callable[[LayoutFunction], LayoutFunction]:
+    def register(function: LayoutFunction) -> LayoutFunction:
+        _REGISTRY[:0] = [(cls, function, since) for cls in classes]
+        return function
+
+    return register
+
+
+def no_matrices(layout: Layout, *classes: str) -> None:
+    layout_of(*classes)(lambda module: {name: layout for name, _ in module.named_parameters()})

@@ -1,0 +1,55 @@
+"""Capture a step: in a CUDA graph, or on a CPU in a stand-in that also replays no Python."""
+
+from unittest.mock import patch
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from mlip_muon.optim import binding
+from mlip_muon.optim.engine import stepper
+
+
+class Tape(TorchDispatchMode):
+    """Each operator runs again on the same memory, and with the same numbers from the host."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        assert "local_scalar" not in func.__name__, "a captured step read a value"
+        self.calls.append((func, args, kwargs or {}, func(*args, **(kwargs or {}))))
+        return self.calls[-1][-1]
+
+    @torch.no_grad()
+    def replay(self):
+        for func, args, kwargs, recorded in self.calls:
+            if func.namespace == "aten" and not func.is_view:
+                found = func(*args, **kwargs)
+                for old, new in zip(tree_leaves(recorded), tree_leaves(found), strict=True):
+                    if isinstance(old, torch.Tensor) and old is not new:
+                        old.copy_(new)
+
+
+def captured_step(optimizer):
+    """Take one step, and return a function that replays it."""
+    if optimizer.param_groups[0]["params"][0].is_cuda:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            optimizer.step()
+        graph.replay()
+        return graph.replay
+    with (
+        patch.object(stepper, "is_capturing", lambda: True),
+        patch.object(binding, "is_capturing", lambda: True),
+        Tape() as tape,
+    ):
+        optimizer.step()
+    return tape.replay
+
+
+def write_gradients(model, seed):
+    """Into the tensors that a captured step reads."""
+    generator = torch.Generator().manual_seed(seed)
+    for p in model.parameters():
+        p.grad.copy_(torch.randn(p.shape, generator=generator, dtype=torch.float64))
