@@ -35,8 +35,7 @@ training_module:
   loss: {_target_: nequip.train.EnergyForceLoss}
   val_metrics: {_target_: nequip.train.EnergyForceMetrics}
   optimizer:
-    _target_: mlip_muon.Muon
-    lr: 0.1
+    _target_: mlip_muon.Auto
     param_groups:
       _target_: mlip_muon.param_groups
       exclude: [edge_readout]

@@ -14,8 +14,8 @@ data:
       model_type_names: ${elements}
     - _target_: nequip.data.transforms.NeighborListTransform
       r_max: ${cutoff}
-  train_dataloader: {_target_: torch.utils.data.DataLoader, batch_size: 5}
-  val_dataloader: ${data.train_dataloader}
+  train_dataloader: {_target_: torch.utils.data.DataLoader, batch_size: 5, shuffle: true}
+  val_dataloader: {_target_: torch.utils.data.DataLoader, batch_size: 5}
   stats_manager:
     _target_: nequip.data.CommonDataStatisticsManager
     type_names: ${elements}
@@ -35,11 +35,9 @@ training_module:
   loss: {_target_: nequip.train.EnergyForceLoss}
   val_metrics: {_target_: nequip.train.EnergyForceMetrics}
   optimizer:
-    _target_: mlip_muon.Muon
-    lr: 0.1
+    _target_: mlip_muon.Auto
     param_groups:
       _target_: mlip_muon.param_groups
-      adam: {betas: [0.9, 0.99]}
   lr_scheduler:
     scheduler: {_target_: torch.optim.lr_scheduler.CosineAnnealingLR, T_max: 10}
     interval: epoch

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from mlip_muon import Muon, make_plan
+from mlip_muon import Auto, make_plan
 from mlip_muon.nn import EdgeMLP, IrrepsLinear
 
 
@@ -28,7 +28,7 @@ dipoles = (vectors * torch.cos(vectors.norm(dim=-1, keepdim=True))).mean(1)
 
 model = torch.compile(Dipole(), fullgraph=True)
 print(make_plan(model))
-optimizer = Muon(model)
+optimizer = Auto(model)
 for step in range(101):
     optimizer.zero_grad()
     loss = (model(vectors) - dipoles).square().mean()

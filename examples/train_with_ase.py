@@ -8,7 +8,7 @@ from ase.calculators.emt import EMT
 from ase.calculators.singlepoint import SinglePointCalculator
 from ase.md.verlet import VelocityVerlet
 
-from mlip_muon import Muon
+from mlip_muon import Auto
 from mlip_muon.calculator import PotentialCalculator
 from mlip_muon.data import Dataset, statistics
 from mlip_muon.potential import ModelConfig, Potential
@@ -34,7 +34,7 @@ dataset = Dataset(frames[:40], config.cutoff)
 model = Potential(config, *statistics(dataset))
 
 epochs, batch_size = 20, 4
-optimizer = Muon(model)
+optimizer = Auto(model)
 steps = epochs * len(dataset) // batch_size
 schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
 for _ in range(epochs):

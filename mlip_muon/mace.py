@@ -1,4 +1,4 @@
-"""`mace_run_train` with our optimizers: `mlip-muon-mace [--matrix_rule soap] MACE's arguments`."""
+"""`mace_run_train` with our optimizers: `mlip-muon-mace [--matrix_rule auto] MACE's arguments`."""
 
 import argparse
 import sys
@@ -7,26 +7,34 @@ from unittest.mock import patch
 
 from torch import nn
 
-from mlip_muon.optim import SOAP, Muon
+from mlip_muon.optim import SOAP, Auto, Muon
 from mlip_muon.optim.groups import split_groups
 from mlip_muon.optim.optimizer import BlockOptimizer
 from mlip_muon.optim.structure.routing import route
 
-RULES = {"muon": Muon, "soap": SOAP}
+RULES = {"muon": Muon, "soap": SOAP, "auto": Auto}
 
 
 def _optimizer(
     model: nn.Module, options: dict[str, Any], own: argparse.Namespace
 ) -> BlockOptimizer:
     """MACE's groups, each split into its matrices and the rest, which keep its rate and decay."""
-    include = [{"type": "FullyConnectedTensorProduct"}] if own.matrix_skip_tp else None
+    include = (
+        [{"type": "FullyConnectedTensorProduct"}]
+        if own.matrix_skip_tp and own.matrix_rule != "auto"
+        else None
+    )
     routes = {x.parameter: x for x in route(model, include)}
-    groups = []
+    groups, is_auto = [], own.matrix_rule == "auto"
+    if is_auto and not options["lr"] > 0:
+        raise ValueError(f"--lr is {options['lr']}. Leave it out, or give a positive rate.")
     for group in options["params"]:
         # Both rules take the rate as it is, since stage two sets one rate for every group.
         shared = {"lr": options["lr"]} | {k: v for k, v in group.items() if k != "params"}
         members = [routes[p] for p in group["params"] if p in routes]
         adam = shared | {"betas": options["betas"], "amsgrad": options["amsgrad"]}
+        if is_auto:  # its multiplier is MACE's current rate over its first
+            adam = shared = shared | {"lr_ratio": 1 / options["lr"]}
         groups += split_groups(members, shared, adam)
     return RULES[own.matrix_rule](groups, lr=options["lr"])
 

@@ -1,5 +1,6 @@
 # mlip-muon train si/train.xyz --out run --config models/silicon.yaml
 epochs: 48
+optimizer: soap
 soap_power: 0.5
 energy_weight: 40
 validation_fraction: 0.05

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from mlip_muon import SOAP, Muon
+from mlip_muon import SOAP, Auto, Muon
 from mlip_muon.optim.engine import clustering, stepper
 from mlip_muon.optim.rules import eigenbasis, newton_schulz
 from tests.optim.reference import (
@@ -23,7 +23,7 @@ from tests.structures import emt_frames
 REHEARSAL = bool(os.environ.get("REHEARSAL"))
 DEVICE = "cpu" if REHEARSAL else "cuda"
 gpu = pytest.mark.skipif(not (REHEARSAL or torch.cuda.is_available()), reason="needs a GPU")
-rules = pytest.mark.parametrize("cls", [Muon, SOAP])
+rules = pytest.mark.parametrize("cls", [Auto, Muon, SOAP])
 
 
 def assert_similar_change(found, expected, share):
@@ -106,7 +106,11 @@ def test_tf32_does_not_reach_the_step(cls):
 @rules
 def test_mixed_precision(cls):
     model, x = zoo().to(DEVICE).dense, torch.randn(32, 5, device=DEVICE)
-    optimizer, scaler, losses = cls(model, lr=0.05), torch.amp.GradScaler(DEVICE), []
+    optimizer, scaler, losses = (
+        cls(model, lr=1.0 if cls is Auto else 0.05),
+        torch.amp.GradScaler(DEVICE),
+        [],
+    )
     for _ in range(40):
         optimizer.zero_grad()
         with torch.autocast(DEVICE, torch.float16):
@@ -197,5 +201,5 @@ def test_a_fake_gpu_is_never_read_and_gets_no_more_kernels_for_more_blocks(
                 optimizer.step()
         counts.append([name for name in count.names if name != "device.default"])
     assert counts[0] == counts[1] and "bmm.default" in counts[0]
-    assert ("linalg_cholesky_ex.default" in counts[0]) == (cls is SOAP)
+    assert ("linalg_cholesky_ex.default" in counts[0]) == (cls is not Muon)
     assert not any(x in name for name in counts[0] for x in ("local_scalar", "_qr", "index_add"))

@@ -1,15 +1,14 @@
 """The subcommands. Each imports what it needs, so that the others start quickly."""
 
-import ctypes
 import json
 import logging
-import platform
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from mlip_muon.cli.options import Parser, add_options, build, read_file
 from mlip_muon.errors import InputError, nearest
+from mlip_muon.memory import keep_freed_memory
 
 
 def _train(parser: Parser, words: Sequence[str]) -> None:
@@ -86,14 +85,6 @@ def _export(parser: Parser, words: Sequence[str]) -> None:
 
 
 COMMANDS = {"train": _train, "evaluate": _evaluate, "inspect": _inspect, "export": _export}
-
-
-def keep_freed_memory() -> None:
-    """Stop glibc from returning each step's buffers to the system, only to fault them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        for option in trim_threshold, mmap_threshold:
-            ctypes.CDLL(None).mallopt(option, 2**30)
 
 
 class _Console(logging.Handler):

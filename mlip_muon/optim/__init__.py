@@ -1,7 +1,7 @@
 """The optimizers, and the tools that route parameters to them. They need torch alone."""
 
 from mlip_muon.optim import old_modules
-from mlip_muon.optim.classes import SOAP, Muon
+from mlip_muon.optim.classes import SOAP, Auto, Muon
 from mlip_muon.optim.groups import param_groups
 from mlip_muon.optim.rules.newton_schulz import orthogonalize
 from mlip_muon.optim.structure.blocks import Block
@@ -17,6 +17,7 @@ from mlip_muon.optim.structure.routing import make_plan
 
 __all__ = [
     "SOAP",
+    "Auto",
     "Block",
     "Layout",
     "Muon",

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlip_muon.optim.defaults import Defaults
+from mlip_muon.optim.defaults import FROM_THE_HOST, Defaults
+from mlip_muon.optim.engine.sizes import Lookout
 from mlip_muon.optim.engine.stepper import Section, Stepper, is_capturing
 from mlip_muon.optim.groups import Group, check_supported
 from mlip_muon.optim.rules.options import Option
@@ -31,6 +32,7 @@ class Binding:
         self.state: Any = None
         self._groups: list[Group] = []
         self._readable: list[dict[str, Option]] = []
+        self.lookout = Lookout()
         self._places: Any = None
         self._is_stale = self._has_state = False
 
@@ -68,8 +70,9 @@ class Binding:
             visiting: dict[Any, list[tuple[Tensor, Entry]]] = {}
             for options, member in zip(group["guests"], members[hosts:], strict=True):
                 visiting.setdefault(options, []).append(member)
+            shared = {key: group[key] for key in FROM_THE_HOST if key in group}
             for options, its in visiting.items():
-                guests.append(self._section(index, dict(options, lr=group["lr"]), its, name))
+                guests.append(self._section(index, shared | dict(options), its, name))
         stepper = Stepper(sections + guests, groups, self.compile)
         # What an edited option adds, such as a longer side's basis, starts afresh.
         for p, own in stepper.state.items():
@@ -84,7 +87,7 @@ class Binding:
         rule = self.defaults.rule_of(options, where)
         for p, entry in members:
             check_supported(entry.name, p)
-            if entry.rule != rule.name:
+            if entry.rule != rule.for_blocks(bool(entry.blocks)).name:
                 raise ValueError(
                     f"rule of {where} cannot change from {entry.rule} to {rule.name}. Make a new "
                     "optimizer."
@@ -107,6 +110,7 @@ class Binding:
         for p in self.stepper.state:
             if state.get(p):
                 self.publish(p)
+        self.lookout.survey(self.stepper)
         self._readable = [self.defaults.readable(section.rule) for section in new.sections]
         self._groups, self._places, self._is_stale = list(groups), _places(groups), False
 

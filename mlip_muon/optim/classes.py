@@ -1,9 +1,32 @@
 """The public optimizers. Their arguments are their rules' options."""
 
+import statistics
 from typing import ClassVar
 
+import torch
+
+from mlip_muon.optim import _torch
 from mlip_muon.optim.optimizer import BlockOptimizer
-from mlip_muon.optim.rules import muon, soap
+from mlip_muon.optim.rules import auto, muon, soap
+
+
+class Auto(BlockOptimizer, rule=auto.AUTO):
+    """The optimizer that needs no tuning. It chooses each block's steps from that block's size.
+
+    Args:
+        params: The model. Or groups, from `param_groups`. Or bare parameters, of which the 2-D
+            ones are taken as matrices.
+        compile: Whether to compile the step, but for the refresh, into one graph.
+    """
+
+    @torch.no_grad()
+    def _measure(self) -> None:
+        """The typical size is the median of the matrices' root mean squares, zeros aside."""
+        frozen = [p for p in self._roster.waiting if self._roster.entries[p][None][-1]]
+        weights = [p for p in self._matrices() + frozen if _torch.has_values(p)]
+        sizes = [size for p in weights if 0 < (size := p.square().mean().sqrt().item()) < torch.inf]
+        for options in self._binding.defaults.matrix, *self.param_groups:
+            options["typical_size"] = statistics.median_high(sizes or [1.0])
 
 
 class Muon(BlockOptimizer, rule=muon.MUON):

@@ -17,6 +17,7 @@ from mlip_muon.optim.structure.layouts.registry import ROUTING
 FORMAT = 4  # of the optimizer's state
 REST_RULES = {rule.name: rule for rule in (ADAMW, SGD)}
 INHERITED = ("lr", "anneal", "weight_decay")  # by the rest, from the matrices
+FROM_THE_HOST = ("lr", "typical_size")  # by a guest, from its group
 # What a group records of its past, as it stands before the first step.
 RECORD = {"format": FORMAT, "routing": ROUTING, "guests": (), "calls": 0}
 RECORD |= {key: kind() for key, kind in CLOCK.items()}
@@ -36,11 +37,17 @@ class Defaults(NamedTuple):
     adamw: Mapping[str, Any] = {}  # where the optimizer's defaults are not AdamW's own
 
     def rule_of(self, group: Mapping[str, Any], where: str) -> Rule:
-        rules = {self.rule.name: self.rule} if group["use_muon"] else REST_RULES
-        default = self.rule.name if group["use_muon"] else self.rest.get("rule", ADAMW.name)
+        is_own = group["use_muon"] or self.rule.unblocked
+        rules = {self.rule.name: self.rule} if is_own else REST_RULES
+        default = self.rule.name if is_own else self.rest.get("rule", ADAMW.name)
         if (name := group.get("rule", default)) not in rules:
             raise ValueError(f"rule of {where} is {name!r}. It must be {' or '.join(rules)}.")
         return rules[name]
+
+    def labelled(self, entry: Any, group: Mapping[str, Any]) -> Any:
+        """A plain entry, with the name of the rule that it has in this group."""
+        rule = self.rule_of(group, entry[0]).for_blocks(bool(entry[-1]))
+        return (*entry[:2], rule.name, *entry[3:])
 
     def declared(self, rule: Rule) -> dict[str, Option]:
         matrix = self.rule.options.declared()
@@ -77,7 +84,7 @@ class Defaults(NamedTuple):
         self.values(rule, options, where, read=True)
         # Schedulers write each group's tensors in place.
         options |= {k: v.clone() for k, v in options.items() if isinstance(v, Tensor)}
-        plan = tuple((*e[:2], rule.name, *e[3:]) for e in group.get("plan", ()))
+        plan = tuple(self.labelled(entry, group) for entry in group.get("plan", ()))
         return options | {"rule": rule.name, "plan": plan} | RECORD
 
     def values(self, rule: Rule, group: Mapping[str, Any], where: str, read: bool = False) -> Group:

@@ -24,13 +24,13 @@ UNNAMED = "parameter "
 
 
 class Note:
-    """Of a parameter that is frozen, or that an older routing treats otherwise.
+    """What an optimizer must know of a parameter, besides its entry in the plan.
 
     It is no tuple or dataclass, which Hydra would turn into a configuration on the way.
 
     Attributes:
         place: Its index in its group, once all are unfrozen.
-        guest: Where no group is of its kind, the options that one would have been given.
+        guest: If it is frozen and no group is of its kind, the options that one would have had.
     """
 
     def __init__(self, route: Route, place: int, guest: Group | None) -> None:
@@ -46,7 +46,7 @@ def param_groups(
     exclude: Selection = None,
     only: Selection = None,
 ) -> list[Group]:
-    """Groups for `Muon` or `SOAP`: the matrices, then the rest with and without weight decay.
+    """Groups for any of our optimizers: the matrices, then the rest with and without weight decay.
 
     `muon` and `adam` hold the options of the matrices and of the rest. `make_plan` describes
     the selections.
@@ -84,12 +84,22 @@ def split_groups(routes: Sequence[Route], muon: Group, adam: Group) -> list[Grou
     places: Counter[tuple[bool, bool]] = Counter()
     for x in routes if groups else ():
         its = kind(x.entry)
-        if x.earlier or not x.parameter.requires_grad:
-            guest = None if its in groups else options(*its)
-            note = Note(x, places[its], guest)
-            groups.get(its, next(iter(groups.values()))).setdefault("notes", []).append(note)
+        note = Note(x, places[its], None if its in groups else options(*its))
+        groups.get(its, next(iter(groups.values()))).setdefault("notes", []).append(note)
         places[its] += 1
     return list(groups.values())
+
+
+def settled(group: Group, whole: bool) -> tuple[Group, list[Note]]:
+    """Take the notes out of a group. With `whole`, its plan gets every block that they know."""
+    group, notes = dict(group), group.get("notes", [])
+    group.pop("notes", None)
+    if whole:
+        notes = [Note(x.route.whole or x.route, x.place, x.guest) for x in notes]
+    routes = {note.route.parameter: note.route for note in notes}
+    pairs = zip(group["params"], group["plan"], strict=True)
+    group["plan"] = tuple(routes[p].check().plain() if p in routes else old for p, old in pairs)
+    return group, notes
 
 
 def with_plan(group: Group, start: int) -> list[Group]:

@@ -14,13 +14,14 @@ from mlip_muon.optim import _torch, saved_state
 from mlip_muon.optim.binding import RECAPTURE, Binding
 from mlip_muon.optim.defaults import FORMAT, Defaults
 from mlip_muon.optim.engine.dials import CLOCK
-from mlip_muon.optim.engine.driver import Driver
+from mlip_muon.optim.engine.sizes import update_sizes
 from mlip_muon.optim.engine.stepper import Stepper
-from mlip_muon.optim.groups import Group, param_groups, with_plan
+from mlip_muon.optim.groups import Group, param_groups, settled, split_groups, with_plan
 from mlip_muon.optim.roster import Roster
 from mlip_muon.optim.rules.options import plain
 from mlip_muon.optim.rules.rule import Rule
 from mlip_muon.optim.structure.plan import Entry, Plan
+from mlip_muon.optim.structure.routing import route
 
 Params = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Group]
 
@@ -57,17 +58,29 @@ class BlockOptimizer(_torch.Optimizer):
         for is_matrix in True, False:  # so that an option is checked even if no group takes it
             defaults.complete({"use_muon": is_matrix}, "the optimizer")
         shared = {key: matrix[key] for key in ("lr", "momentum", "weight_decay")}
-        super().__init__(param_groups(params) if isinstance(params, nn.Module) else params, shared)  # type: ignore[arg-type]
-        matrices = [p for group in self.param_groups if group["use_muon"] for p in group["params"]]
+        if isinstance(params, nn.Module):
+            params = (
+                split_groups(route(params), {}, {}) if self.rule.unblocked else param_groups(params)
+            )
+        super().__init__(params, shared)  # type: ignore[arg-type]
+        matrices = self._matrices()
         if not matrices:
             raise ValueError(
                 f"None of the parameters is a matrix. Give {type(self).__name__} the model in "
                 "place of its parameters, so that it can find the blocks inside flat weights."
             )
+        self._measure()
         if compile:
             require_compiler(matrices[0].device)
         if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
             logger.info("%s plan:\n%s", type(self).__name__, self.plan)
+
+    def _measure(self) -> None:
+        """For a subclass to set options that follow from the weights, once the groups are made."""
+
+    def _matrices(self) -> list[Tensor]:
+        pairs = [x for g in self.param_groups for x in zip(g["params"], g["plan"], strict=True)]
+        return [p for p, fields in pairs if Entry.from_plain(fields).blocks]
 
     @property
     def plan(self) -> Plan:
@@ -89,15 +102,15 @@ class BlockOptimizer(_torch.Optimizer):
     @torch.no_grad()
     def update_sizes(self) -> dict[str, Tensor]:
         """‖last update‖ / ‖weights‖ of each block, without weight decay, by parameter name."""
-        drivers = [x for _, x in self._stepper().drivers if isinstance(x, Driver) and x.rule.blocks]
-        return {name: sizes for driver in drivers for name, sizes in driver.update_sizes().items()}
+        return update_sizes(self._stepper())
 
     def add_param_group(self, param_group: Group) -> None:
         """Without `use_muon`, a group is split into its 2-D parameters and the rest."""
         held = {p for group in self.param_groups for p in group["params"]}
         defaults, roster, first = self._binding.defaults, self._roster, len(self.param_groups)
-        given = with_plan(param_group, len(held))
-        notes = [group.pop("notes", ()) for group in given]
+        whole = self.rule.unblocked is not None
+        pairs = [settled(group, whole) for group in with_plan(param_group, len(held))]
+        given, notes = [group for group, _ in pairs], [its for _, its in pairs]
         groups = [defaults.complete(x, f"group {first + k}") for k, x in enumerate(given)]
         for group in groups:
             for p, entry in zip(group["params"], group["plan"], strict=True):
@@ -107,9 +120,10 @@ class BlockOptimizer(_torch.Optimizer):
         for group, its in zip(groups, notes, strict=True):
             for p in (p for p in group["params"] if p in roster.seats):
                 roster.release(p, self.param_groups)
+            own = set(group["params"])
             for note in its:
                 if note.route.parameter not in held and note.route.parameter not in roster.seats:
-                    roster.enter(note, len(self.param_groups), group, defaults)
+                    roster.enter(note, len(self.param_groups), group, own, defaults)
             self.param_groups.append(self._binding.watch(group))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -130,6 +144,7 @@ class BlockOptimizer(_torch.Optimizer):
             self._roster.admit(self.param_groups)
         with torch.no_grad():
             stepper = self._stepper()
+            self._binding.lookout.check(stepper)
             calls = [group["calls"] for group in self.param_groups]
             stepper.step(stepper.gradients(), calls, (skip, found_inf), grad_scale)
         for group in self.param_groups:
@@ -231,21 +246,16 @@ class BlockOptimizer(_torch.Optimizer):
 
 def _declare_arguments(cls: type[BlockOptimizer]) -> None:
     """Give the class a signature and a docstring that list its rule's options."""
-    own, declared = (
-        inspect.signature(BlockOptimizer.__init__).parameters,
-        cls.rule.options.declared(),
-    )
+    own = inspect.signature(BlockOptimizer.__init__).parameters
+    declared = {key: x for key, x in cls.rule.options.declared().items() if x.argument}
     kind = inspect.Parameter.KEYWORD_ONLY
-    options = [
-        inspect.Parameter(k, kind, default=x.default) for k, x in declared.items() if k != "lr"
-    ]
-    lr = own["lr"].replace(default=declared["lr"].default, annotation=float | Tensor)
-    signature = inspect.Signature(
-        [own["self"], own["params"], lr, *options, own["adam"], own["compile"]]
-    )
+    options = {key: inspect.Parameter(key, kind, default=x.default) for key, x in declared.items()}
+    lr = own["lr"].replace(default=options.pop("lr").default, annotation=float | Tensor)
+    last = [own["compile"]] if cls.rule.unblocked else [own["adam"], own["compile"]]
+    signature = inspect.Signature([own["self"], own["params"], lr, *options.values(), *last])
 
-    def __init__(*arguments: Any, **keywords: Any) -> None:
-        bound = signature.bind(*arguments, **keywords)
+    def __init__(self: BlockOptimizer, *arguments: Any, **keywords: Any) -> None:
+        bound = signature.bind(self, *arguments, **keywords)
         bound.apply_defaults()
         BlockOptimizer.__init__(*bound.args, **bound.kwargs)
 

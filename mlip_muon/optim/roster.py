@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from mlip_muon.optim.defaults import Defaults
+from mlip_muon.optim.defaults import FROM_THE_HOST, Defaults
 from mlip_muon.optim.groups import Group, Note, check_supported
 from mlip_muon.optim.structure.plan import Entry
 from mlip_muon.optim.structure.routing import Route
@@ -31,25 +31,30 @@ class Roster:
     waiting: list[Tensor] = field(default_factory=list)
     entries: dict[Tensor, dict[int | None, Any]] = field(default_factory=dict)
 
-    def enter(self, note: Note, index: int, group: Group, defaults: Defaults) -> None:
-        """The note came with group `index`."""
-        p, entry, earlier, warning = note.route
+    def enter(
+        self, note: Note, index: int, group: Group, held: set[Tensor], defaults: Defaults
+    ) -> None:
+        """The note came with group `index`, whose parameters are `held`."""
+        p, entry, earlier, warning, _ = note.route
+        is_seated = p in held
+        if is_seated and not earlier:
+            return
 
         def named(entry: Entry) -> Any:
-            rule = defaults.rule_of({"use_muon": bool(entry.blocks)}, entry.name).name
-            return entry._replace(rule=rule).plain()
+            return defaults.labelled(entry.plain(), {"use_muon": bool(entry.blocks)})
 
         self.entries[p] = {version: named(x) for version, x in ((None, entry), *earlier)}
-        if any(p is held for held in group["params"]):
+        if is_seated:
             return
-        guest, rule = None, group["rule"]
+        guest, own = None, group
         if note.guest is not None:
             own = defaults.complete(note.guest, entry.name)
-            values, rule = defaults.values(defaults.rule_of(own, entry.name), own, ""), own["rule"]
-            share = float(values.pop("lr") / group["lr"]) if group["lr"] else 1.0
-            values |= {"lr_ratio": share * values.get("lr_ratio", 1.0), "rule": rule}
+            values = defaults.values(defaults.rule_of(own, entry.name), own, "")
+            share = float(values["lr"] / group["lr"]) if group["lr"] else 1.0
+            values = {key: x for key, x in values.items() if key not in FROM_THE_HOST}
+            values |= {"lr_ratio": share * values.get("lr_ratio", 1.0), "rule": own["rule"]}
             guest = tuple((values | {"use_muon": own["use_muon"]}).items())
-        self.entries[p][None] = entry._replace(rule=rule).plain()
+        self.entries[p][None] = defaults.labelled(entry.plain(), own)
         self.seats[p] = index, note.place, guest, warning
         self.waiting.append(p)
 

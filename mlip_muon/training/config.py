@@ -6,7 +6,7 @@ from mlip_muon.data.config import ReadConfig
 from mlip_muon.errors import InputError, check_choice, check_range
 from mlip_muon.potential.config import ModelConfig
 
-OPTIMIZERS = ("soap", "muon", "adamw")
+OPTIMIZERS = ("auto", "soap", "muon", "adamw")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,8 +18,9 @@ class TrainConfig(ReadConfig):
         batch_size: Frames in a step, over all processes.
         batch_edges: The most edges in a step, which bounds its memory.
         seed: Of the initial weights, the validation split and the order of the frames.
-        optimizer: soap, muon or adamw.
-        lr: The peak learning rate. By default, the optimizer's own, or 0.01 if soap fine-tunes.
+        optimizer: auto, soap, muon or adamw. If none is named, a resumed run keeps its own, and a
+            new one takes auto, or soap if it is given `lr` or a `soap_` option.
+        lr: The peak learning rate; for auto, a multiplier. By default, the optimizer's own.
         weight_decay: Decoupled weight decay.
         soap_anneal: How fast SOAP lowers its own rate, where 0 is not at all. By default, SOAP's.
         soap_power: Of SOAP's second moment. With few frames, 0.5 overfits less than its default.
@@ -41,7 +42,7 @@ class TrainConfig(ReadConfig):
     batch_size: int = 4
     batch_edges: int | None = None
     seed: int = 0
-    optimizer: str = "soap"
+    optimizer: str | None = None
     lr: float | None = None
     weight_decay: float = 0.0
     soap_anneal: float | None = None
@@ -62,7 +63,8 @@ class TrainConfig(ReadConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         for name, choices in ("optimizer", OPTIMIZERS), ("dtype", ("float32", "float64")):
-            object.__setattr__(self, name, check_choice(name, getattr(self, name), choices))
+            if name == "dtype" or self.optimizer is not None:
+                object.__setattr__(self, name, check_choice(name, getattr(self, name), choices))
         limits = {
             "epochs": (1, 1e7),
             "batch_size": (1, 1e6),
@@ -84,11 +86,16 @@ class TrainConfig(ReadConfig):
                 check_range(name, getattr(self, name), low, high)
         if not any(self.loss_weights):
             raise InputError("all three weights of the loss are 0. Make one of them positive.")
-        if self.soap_options and self.optimizer != "soap":
+        if self.soap_options and self.optimizer not in ("soap", None):
             raise InputError(
                 f"soap_{min(self.soap_options)} does not apply to {self.optimizer}. Remove it, or "
                 "use the optimizer soap."
             )
+
+    @property
+    def chosen_optimizer(self) -> str:
+        """For a new run. A rate without a name is one of soap, which was once the default."""
+        return self.optimizer or ("soap" if self.lr or self.soap_options else "auto")
 
     @property
     def soap_options(self) -> dict[str, float]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mlip_muon.data import Dataset
-from mlip_muon.optim import SOAP, Muon
+from mlip_muon.optim import SOAP, Auto, Muon
 from mlip_muon.optim.optimizer import BlockOptimizer
 from mlip_muon.potential import Potential
 from mlip_muon.training.config import TrainConfig
@@ -21,20 +21,22 @@ from mlip_muon.training.objective import Objective
 from mlip_muon.training.schedule import averaging_decay, rate_factor
 
 ADAMW_LR = 0.04
-FINE_TUNING_LR = 0.01  # SOAP's own starts high, and would undo what the model has learned
+CLASSES = {"auto": Auto, "soap": SOAP, "muon": Muon}
+# Their own rates start high, and would undo what a model has learned.
+FINE_TUNING_LR = {"auto": 0.05, "soap": 0.01}
 
 
 def make_optimizer(model: Potential, config: TrainConfig) -> torch.optim.Optimizer:
+    name = config.chosen_optimizer
     options: dict[str, Any] = {"weight_decay": config.weight_decay, **config.soap_options}
-    if config.optimizer == "adamw":
+    if name == "adamw":
         trainable = [p for p in model.parameters() if p.requires_grad]
         return torch.optim.AdamW(
             trainable, config.lr or ADAMW_LR, (0.9, 0.99), fused=True, **options
         )
-    if config.init and config.optimizer == "soap":
-        options["lr"] = FINE_TUNING_LR
-    options |= {"lr": config.lr} if config.lr else {}
-    return {"muon": Muon, "soap": SOAP}[config.optimizer](model, compile=config.compile, **options)
+    if lr := config.lr or (config.init and FINE_TUNING_LR.get(name)):
+        options["lr"] = lr
+    return CLASSES[name](model, compile=config.compile, **options)
 
 
 @dataclass

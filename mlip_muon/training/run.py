@@ -5,6 +5,7 @@ import logging
 import math
 import signal
 import time
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -71,6 +72,8 @@ def _prepare(
     """Check and build everything, and write nothing."""
     if config.compile:
         require_compiler(team.device)
+    if config.optimizer is None:
+        config = _with_optimizer(config, checkpoint, team)
     model = None
     if config.init:
         if checkpoint:  # the file may be gone by now
@@ -101,6 +104,16 @@ def _prepare(
         raise InputError(f"{error} Or freeze fewer parts, or use --optimizer adamw.") from None
     trainer = Trainer(Objective(model, config.compile), optimizer, dataset, kept, config, team)
     return Run(trainer, held, directory)
+
+
+def _with_optimizer(config: TrainConfig, checkpoint: Any, team: Team) -> TrainConfig:
+    name = checkpoint["config"]["optimizer"] if checkpoint else config.chosen_optimizer
+    if name == "soap" and not checkpoint and team.leads:
+        logger.warning(
+            "Training with soap, since lr or a soap_ option is given and no optimizer is named. "
+            "For the default optimizer, give --optimizer auto --lr X, where X is a multiplier."
+        )
+    return replace(config, optimizer=name)
 
 
 class Run:
@@ -146,11 +159,12 @@ class Run:
         limit = DIVERGED * max(self.first_loss, 0.01 * sum(self.trainer.config.loss_weights))
         if not (metrics["loss"] <= limit and math.isfinite(row["train_loss"])):
             kept = f"The best model so far is {self.directory.model}. " if self.history else ""
+            multiplier = self.trainer.peaks[0] if self.trainer.config.optimizer == "auto" else 1
             raise InputError(
                 f"training diverged in epoch {row['epoch']}: the validation loss went from "
                 f"{self.first_loss:.3g} to {metrics['loss']:.3g}, and {row['skipped_steps']} steps "
-                f"had gradients that were not finite. {kept}Start again with --lr "
-                f"{min(self.trainer.peaks[0] / 3, 0.03):.2g} or less, and check the labels with "
+                f"had gradients that were not finite. {kept}Start again with --optimizer auto "
+                f"--lr {min(multiplier / 3, 0.3):.2g}, and check the labels with "
                 "`mlip-muon inspect`."
             )
         if row["skipped_steps"] and self.team.leads:

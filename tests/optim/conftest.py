@@ -6,7 +6,7 @@ from types import ModuleType
 
 import pytest
 
-from mlip_muon import SOAP, Muon
+from mlip_muon import SOAP, Auto, Muon, param_groups
 from tests.conftest import ROOT
 
 
@@ -18,6 +18,7 @@ def from_the_manual():
 
 
 RULES = {
+    "auto": (Auto, {}),
     "muon": (Muon, {}),
     "muon-classical-sgd": (Muon, {"average": False, "dampening": 0.1, "adam": {"rule": "sgd"}}),
     "soap": (SOAP, {"refresh": 3, "orthogonalize": False}),
@@ -29,4 +30,12 @@ RULES = {
 @pytest.fixture(params=RULES)
 def make(request):
     cls, options = RULES[request.param]
-    return lambda params, **more: cls(params, **({"weight_decay": 0.1} | options | more))
+
+    def make(params, **more):
+        if cls is Auto and "momentum" in more:  # it is no argument, but schedulers set it
+            params = param_groups(params, *[{"momentum": more.pop("momentum")}] * 2)
+        return cls(params, **({"weight_decay": 0.1} | options | more))
+
+    make.is_auto = cls is Auto
+    make.momentum = "momentum_0" if cls is Auto else "momentum_buffer"
+    return make

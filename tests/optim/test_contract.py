@@ -27,7 +27,7 @@ def test_it_fits_a_function(make):
     model = nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 3))
     x = torch.randn(64, 4)
     y = torch.tanh(x @ torch.randn(4, 3))
-    optimizer = make(model, lr=0.05, weight_decay=0.0)
+    optimizer = make(model, lr=1.0 if make.is_auto else 0.05, weight_decay=0.0)
 
     def closure():
         optimizer.zero_grad()
@@ -103,7 +103,7 @@ def test_gradients_are_not_written(make):
 
 def test_a_zero_gradient_only_decays_and_spares_biases_and_gains(make):
     model = zoo()
-    optimizer, before = make(model, lr=0.1), weights(model)
+    optimizer, before = make(model, lr=10.0 if make.is_auto else 0.1), weights(model)
     set_gradients(model, 0, scale=0.0)
     optimizer.step()
     torch.testing.assert_close(model.dense.weight, before["dense.weight"] * 0.99)
@@ -210,10 +210,10 @@ def test_state_follows_a_model_to_another_dtype(make):
     model = zoo()
     optimizer = make(model)
     run(model, optimizer, range(2))
-    before = optimizer.state[model.radial.weight]["momentum_buffer"].clone()
+    before = optimizer.state[model.radial.weight][make.momentum].clone()
     model.double()
     optimizer.step(skip=True)
-    assert_same(optimizer.state[model.radial.weight]["momentum_buffer"], before.double())
+    assert_same(optimizer.state[model.radial.weight][make.momentum], before.double())
 
 
 @pytest.mark.parametrize(
@@ -230,6 +230,8 @@ def test_state_follows_a_model_to_another_dtype(make):
 def test_a_state_of_another_plan_is_refused(make, change, words):
     model, other = zoo(), zoo()
     change(other)
+    if make.is_auto and "was under" in words:  # an embedding is under the same rule
+        words = "dense.weight where the optimizer has embedding.weight"
     source, target = make(model), make(other, lr=0.7)
     run(model, source, [0])
     run(other, target, [1])
@@ -247,8 +249,8 @@ def test_foreign_newer_and_damaged_states_are_refused(make):
     with pytest.raises(ValueError, match="another kind of optimizer"):
         optimizer.load_state_dict(torch.optim.AdamW(model.parameters()).state_dict())
     state = through_a_file(optimizer.state_dict())
-    state["state"][0]["momentum_buffer"] = torch.zeros(1)
-    with pytest.raises(ValueError, match=r"linear\.weight needs momentum_buffer"):
+    state["state"][0][make.momentum] = torch.zeros(1)
+    with pytest.raises(ValueError, match=rf"linear\.weight needs {make.momentum}"):
         optimizer.load_state_dict(state)
     state["mlip_muon"]["format"] += 1
     with pytest.raises(ValueError, match="Upgrade"):

@@ -7,6 +7,7 @@ import ase.io
 import pytest
 import torch
 
+from mlip_muon.optim.structure.plan import Entry
 from tests.conftest import ROOT, missing
 from tests.structures import molecule_frames
 
@@ -41,7 +42,13 @@ def test_the_launcher_keeps_groups_freezing_stage_two_and_restart(call, tmp_path
             "--stage_two_lr",
             "0.002",
         ]
-        options += ["--restart_latest", "--save_all_checkpoints", "--keep_checkpoints"]
+        options += [
+            "--matrix_rule",
+            "muon",
+            "--restart_latest",
+            "--save_all_checkpoints",
+            "--keep_checkpoints",
+        ]
         return call(
             "bash", ROOT / "examples/mace.sh", *options, "--max_num_epochs", str(epochs), *more
         )
@@ -64,3 +71,23 @@ def test_the_launcher_keeps_groups_freezing_stage_two_and_restart(call, tmp_path
 
     done = launch(4, "--matrix_skip_tp")
     assert done.returncode == 2 and "skip_tp.weight was under adamw" in done.stderr
+
+
+def test_autos_multiplier_is_maces_rate_over_its_first(call, tmp_path):
+    ase.io.write(tmp_path / "frames.xyz", molecule_frames(13))
+    options = "--stage_two --start_stage_two 1 --stage_two_lr 0.001 --max_num_epochs 2"
+    options += " --save_all_checkpoints --keep_checkpoints"
+    done = call("bash", ROOT / "examples/mace.sh", "--matrix_rule", "auto", *options.split())
+    assert done.returncode == 0, done.stderr[-3000:]
+    first, last = (
+        torch.load(path, weights_only=True)["optimizer"]["param_groups"]
+        for path in sorted((tmp_path / "checkpoints").glob("*.pt"))
+    )
+    for groups, multiplier in (first, 1), (last, 0.1):
+        assert [x["rate_in_use"] for x in groups] == pytest.approx([multiplier] * len(groups))
+    entries = [Entry.from_plain(fields) for group in last for fields in group["plan"]]
+    assert all(entry.rule == "auto" for entry in entries)
+    reasons = {
+        entry.reason.split()[0].rstrip(",") for entry in entries if entry.blocks[0].shape[0] > 1
+    }
+    assert reasons == {"embedding", "self-connection", "contraction"}

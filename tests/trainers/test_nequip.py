@@ -7,7 +7,7 @@ import ase.io
 import pytest
 import torch
 
-from mlip_muon import SOAP, Muon, make_plan
+from mlip_muon import SOAP, Auto, Muon, make_plan
 from mlip_muon import nequip as ours
 from mlip_muon.optim.structure.plan import Entry
 from tests.conftest import ROOT
@@ -70,7 +70,7 @@ def test_a_nequip_checkpoint_of_other_blocks_is_refused(model):
         ours.MuonWithAuxAdam(ours.MuonParamGroups(model, {}, {})).load_state_dict(saved)
 
 
-@pytest.mark.parametrize("cls", [Muon, SOAP])
+@pytest.mark.parametrize("cls", [Auto, Muon, SOAP])
 def test_nequips_groups_are_accepted(model, cls):
     optimizer = cls(nequip_model.MuonParamGroups(model, **OPTIONS))
     assert sum(bool(entry.blocks) for entry in optimizer.plan) == 12

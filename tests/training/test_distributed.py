@@ -35,7 +35,7 @@ sys.exit(main(sys.argv[2:]))
 """
 
 
-@pytest.fixture(params=["muon", "soap"])
+@pytest.fixture(params=["auto", "muon", "soap"])
 def launch(alloy_file, tmp_path, request):
     # 11 training frames in batches of 5: shares of 3 and 2, and a last batch for one process.
     config = replace(CONFIG, epochs=2, batch_size=5, dtype="float64", optimizer=request.param)

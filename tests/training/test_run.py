@@ -45,7 +45,7 @@ def unbroken(alloy_file, tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize("optimizer", ["soap", "muon", "adamw"])
+@pytest.mark.parametrize("optimizer", ["auto", "soap", "muon", "adamw"])
 def test_it_learns_and_writes_its_files(tmp_path, optimizer):
     model = train(emt_frames(30), tmp_path, replace(CONFIG, epochs=15, optimizer=optimizer))
     unseen = emt_frames(6, seed=1)
@@ -57,6 +57,30 @@ def test_it_learns_and_writes_its_files(tmp_path, optimizer):
     )
     assert sorted(contents(tmp_path)) == names.split()
     assert [row["epoch"] for row in outcome(tmp_path)[-1]] == list(range(1, 16))
+
+
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        ({}, "auto"),
+        ({"lr": 0.1}, "soap"),
+        ({"soap_power": 0.5}, "soap"),
+        ({"optimizer": "auto", "lr": 0.5}, "auto"),
+    ],
+)
+def test_a_rate_with_no_optimizer_named_is_soaps(alloy_file, tmp_path, caplog, options, name):
+    train(alloy_file, tmp_path, replace(CONFIG, epochs=1, **options))
+    saved = torch.load(tmp_path / "checkpoint.pt", weights_only=True)
+    assert saved["trainer"]["optimizer"]["param_groups"][0]["rule"] == name
+    assert f"optimizer: {name}" in (tmp_path / "config.yaml").read_text()
+    assert ("Training with soap" in caplog.text) == (name == "soap")
+
+
+def test_a_resumed_run_keeps_its_optimizer(alloy_file, tmp_path):
+    train(alloy_file, tmp_path, replace(CONFIG, epochs=1, optimizer="soap"))
+    before = outcome(tmp_path)
+    train(alloy_file, tmp_path, replace(CONFIG, epochs=1), resume=True)
+    assert_same(outcome(tmp_path), before)
 
 
 def test_the_history_has_the_rate_in_use(alloy_file, tmp_path):
@@ -201,7 +225,7 @@ def test_divergence_stops_the_run_and_keeps_the_best(
         step(self, batch)
 
     monkeypatch.setattr(Trainer, "step", exploding)
-    with pytest.raises(InputError, match=r"diverged in epoch 3.*--lr"):
+    with pytest.raises(InputError, match=r"diverged in epoch 3.*--optimizer auto --lr"):
         train(alloy_file, tmp_path, replace(CONFIG, optimizer=optimizer))
     assert evaluate(load_potential(tmp_path / "model.safetensors"), alloy_file)["forces_rmse"] < 2
 

@@ -21,11 +21,12 @@ class Member(NamedTuple):
     parameter: int
     order: int  # among the parameter's matrices
     matrix: Matrix
+    elements: int  # how many of its matrices form one block
     rows: slice = slice(0)  # along the bucket's first axis
 
     @property
     def size(self) -> Size:
-        return min(self.matrix.shape[1:]), max(self.matrix.shape[1:])
+        return min(self.matrix.shape[1:]), max(self.matrix.shape[1:]), self.elements
 
     @property
     def is_turned(self) -> bool:
@@ -55,6 +56,10 @@ class Bucket(NamedTuple):
     segments: list[Segment]
 
     @property
+    def elements(self) -> int:
+        return self.segments[0].members[0].elements
+
+    @property
     def members(self) -> list[Member]:
         return [member for segment in self.segments for member in segment.members]
 
@@ -68,10 +73,11 @@ class Buckets:
         flat: Flat,
         device: torch.device,
         kind: Callable[[Size], object] = lambda size: None,
+        by_element: bool = False,
     ) -> None:
         self.flat = flat
         found = [
-            Member(k, order, matrix)
+            Member(k, order, matrix, matrix.shape[0] if by_element else 1)
             for k, entry in enumerate(entries)
             for order, matrix in enumerate(matrices(entry.blocks))
         ]
@@ -80,7 +86,7 @@ class Buckets:
             counts[member.size] += member.matrix.shape[0]
         self.buckets = [
             self._bucket([member for member in found if member.size in sizes])
-            for sizes in cluster(counts, costs_on(device), kind)
+            for sizes in cluster(counts, costs_on(device), lambda size: (size[2], kind(size)))
         ]
         self.counts = [bucket.shape[0] for bucket in self.buckets]
         segments = [segment for bucket in self.buckets for segment in bucket.segments]
@@ -122,7 +128,7 @@ class Buckets:
             rows, spare = slice(own[0].rows.start, own[-1].rows.stop), width % self._run(lane)
             shape = rows.stop - rows.start, height, width - spare
             segments.append(Segment(lane, is_turned, shape, spare, rows, own))
-        return Bucket((ends[-1], *size), segments)
+        return Bucket((ends[-1], size[0], size[1]), segments)
 
     def _run(self, lane: int) -> int:
         return self.flat.lanes[lane].run

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-Size = tuple[int, int]  # rows ≤ cols
+Size = tuple[int, ...]  # rows ≤ cols, and then anything that `kind` may look at
 
 
 class CostModel(NamedTuple):
@@ -25,7 +25,7 @@ def costs_on(device: torch.device) -> CostModel:
 
 
 def bound(sizes: Sequence[Size]) -> Size:
-    return max(rows for rows, _ in sizes), max(cols for _, cols in sizes)
+    return max(size[0] for size in sizes), max(size[1] for size in sizes)
 
 
 def _work(sizes: Sequence[Size]) -> float:

@@ -1,6 +1,7 @@
 """Run any rule on the parameters of one group that share a device and a dtype."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -9,10 +10,11 @@ import torch
 from torch import Tensor
 
 from mlip_muon.optim import _torch
-from mlip_muon.optim.engine.buckets import Buckets
+from mlip_muon.optim.engine.buckets import Buckets, Member
 from mlip_muon.optim.engine.clustering import Size
 from mlip_muon.optim.engine.flat import Flat
 from mlip_muon.optim.rules.rule import Rule, Stage, Step
+from mlip_muon.optim.structure.blocks import Block
 from mlip_muon.optim.structure.plan import Entry
 
 Gradients = list[Tensor | None]
@@ -44,6 +46,8 @@ class Driver:
         scheduled = {key: live[key] for key, x in rule.options.declared().items() if x.scheduled}
         self.options = replace(rule.options.read(values), **scheduled)
 
+        if rule.blocks:
+            entries = [x if x.blocks else _as_column(x) for x in entries]
         self.flat = Flat(entries)
         self.vector = self._weights()
         self.views = self.flat.views(self.vector)
@@ -54,7 +58,7 @@ class Driver:
                 for state, view in zip(self.state, self.flat.views(tensor), strict=True):
                     state[key] = view
         if rule.blocks:
-            self._batch(rule.blocks)
+            self._batch(rule.blocks, entries)
         if rule.coupled:
             self.weights = self._weights()
             self.weight_views = self.flat.views(self.weights)
@@ -65,23 +69,43 @@ class Driver:
         _torch.copy_all(self.flat.views(vector), self.params)
         return vector
 
-    def _batch(self, stage: Stage) -> None:
+    def _batch(self, stage: Stage, entries: Sequence[Entry]) -> None:
+        by_element = self.rule.by_element
+
         @cache
         def shapes(size: Size) -> dict[str, torch.Size]:
             """Of the state of one block with no padding. What is stored is cut to these."""
-            block = torch.zeros(1, *size, dtype=self.vector.dtype, device="cpu")
-            return {key: x.shape for key, x in fields_of(stage.init(block, self.options)).items()}
+            shape = (1, size[2], *size[:2]) if by_element else (1, *size[:2])
+            block = torch.zeros(shape, dtype=self.vector.dtype, device="cpu")
+            state = stage.init(block, block.new_ones([1] * len(shape)), self.options)
+            return {key: x.shape for key, x in fields_of(state).items()}
 
-        self.buckets = Buckets(self.entries, self.flat, self.device, lambda size: [*shapes(size)])
-        self.block_states = [stage.init(x, self.options) for x in self.buckets.gather(self.vector)]
-        for bucket, state in zip(self.buckets.buckets, self.block_states, strict=True):
-            for member in bucket.members:
-                for key, shape in shapes(member.size).items():
-                    view = getattr(state, key)[(member.rows, *map(slice, shape[1:]))]
-                    self.state[member.parameter][f"{key}_{member.order}"] = view
+        self.buckets = Buckets(entries, self.flat, self.device, lambda x: [*shapes(x)], by_element)
         self.scales = self.buckets.per_block(
             lambda member: -self.rule.scale(*member.matrix.shape[1:], self.options), self.vector
         )
+        areas = self.buckets.per_block(lambda member: math.prod(member.size[:2]), self.vector)
+        entry_counts = [x[:, :1] if by_element else x for x in self._by_bucket(areas)]
+        pairs = zip(self._gather(self.vector), entry_counts, strict=True)
+        self.block_states = [stage.init(*pair, self.options) for pair in pairs]
+        for bucket, state in zip(self.buckets.buckets, self.block_states, strict=True):
+            for member in bucket.members:
+                rows = slice(*(x // member.elements for x in (member.rows.start, member.rows.stop)))
+                for key, shape in shapes(member.size).items():
+                    view = getattr(state, key)[(rows, *map(slice, shape[1:]))]
+                    self.state[member.parameter][f"{key}_{member.order}"] = view
+
+    def _with_elements(self, batches: Sequence[Tensor]) -> Sequence[Tensor]:
+        if not self.rule.by_element:
+            return batches
+        pairs = zip(batches, self.buckets.buckets, strict=True)
+        return [x.unflatten(0, (-1, bucket.elements)) for x, bucket in pairs]
+
+    def _gather(self, vector: Tensor) -> Sequence[Tensor]:
+        return self._with_elements(self.buckets.gather(vector))
+
+    def _by_bucket(self, values: Tensor) -> Sequence[Tensor]:
+        return self._with_elements(values.split(self.buckets.counts))
 
     def load(self, grads: Gradients) -> Sequence[Tensor]:
         """Take the gradients, and return scalars that are finite only if they can be used."""
@@ -112,26 +136,26 @@ class Driver:
             grad.addcmul_(self.weights, self.decay)
         vectors = (grad,)
         if rule.entries:
-            vectors = self._run(rule.entries, vectors, self.entry_state, self.taken)
+            step = Step(self.count, self.taken, self.rate)
+            vectors = self._run(rule.entries, vectors, self.entry_state, step)
         if not rule.blocks:
             self.vector.copy_(vectors[0] * -self.rate)
             return
-        batches = zip(
-            zip(*[self.buckets.gather(vector) for vector in vectors], strict=True),
+        changes = []
+        for inputs, state, mask, factor in zip(
+            zip(*[self._gather(vector) for vector in vectors], strict=True),
             self.block_states,
-            active.split(self.buckets.counts),
-            (active * self.scales * self.rate).split(self.buckets.counts),
+            self._by_bucket(active),
+            self._by_bucket(active * self.scales * self.rate),
             strict=True,
-        )
-        changes = [
-            self._run(rule.blocks, inputs, state, mask).to(grad.dtype).mul_(factor)
-            for inputs, state, mask, factor in batches
-        ]
+        ):
+            direction = self._run(rule.blocks, inputs, state, Step(self.count, mask, self.rate))
+            changes.append(direction.to(grad.dtype).mul_(factor).flatten(0, -3))
         self.buckets.scatter(changes, self.vector)
 
-    def _run(self, stage: Stage, inputs: Sequence[Tensor], state: Any, active: Tensor) -> Any:
-        output, new = stage.update(*inputs, state, Step(self.count, active), self.options)
-        _keep(state, new, active)
+    def _run(self, stage: Stage, inputs: Sequence[Tensor], state: Any, step: Step) -> Any:
+        output, new = stage.update(*inputs, state, step, self.options)
+        _keep(state, new, step.active)
         return output
 
     def refresh(self, calls: int | None) -> None:
@@ -149,22 +173,19 @@ class Driver:
     def write(self, grads: Gradients, may_decay: bool) -> None:
         if params := _present(self.params, grads):
             if may_decay and not self.rule.coupled:
-                _torch.multiply_all(params, 1 - self.rate * self.decay)
+                _torch.multiply_all(params, 1 - self.rate * self.decay * self.rule.decay_rate)
             _torch.add_all(params, _present(self.views, grads))
 
-    def update_sizes(self) -> dict[str, Tensor]:
-        """‖last change‖ / ‖weights‖ of each block."""
-        found: list[dict[int, Tensor]] = [{} for _ in self.params]
-        changes, weights = map(self.buckets.gather, (self.vector, self._weights()))
-        for bucket, change, weight in zip(self.buckets.buckets, changes, weights, strict=True):
-            norms = torch.linalg.matrix_norm(change)
-            ratios = torch.where(norms > 0, norms / torch.linalg.matrix_norm(weight), 0)
-            for member in bucket.members:
-                found[member.parameter][member.order] = ratios[member.rows]
-        return {
-            entry.name: torch.cat([parts[n] for n in sorted(parts)])
-            for entry, parts in zip(self.entries, found, strict=True)
-        }
+    def lengths(self, of_change: bool = False) -> Iterator[tuple[Member, Tensor]]:
+        """The norm of each matrix of the weights, or of their last change."""
+        batches = self.buckets.gather(self.vector if of_change else self._weights())
+        for bucket, batch in zip(self.buckets.buckets, batches, strict=True):
+            norms = torch.linalg.matrix_norm(batch)
+            yield from ((member, norms[member.rows]) for member in bucket.members)
+
+
+def _as_column(entry: Entry) -> Entry:
+    return entry._replace(blocks=(Block.dense(math.prod(entry.shape), 1, transposed=True),))
 
 
 def fields_of(state: Any) -> dict[str, Tensor]:

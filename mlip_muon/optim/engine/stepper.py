@@ -64,9 +64,10 @@ class Stepper:
         for row, (_, rule, values, members) in enumerate(sections):
             alike: dict[Any, list[tuple[Tensor, Entry]]] = {}
             for p, entry in members:
-                alike.setdefault((p.device, p.dtype), []).append((p, entry))
-            for pairs in alike.values():
-                given = rule, [p for p, _ in pairs], [entry for _, entry in pairs], values
+                alike.setdefault((bool(entry.blocks), p.device, p.dtype), []).append((p, entry))
+            for (has_blocks, *_), pairs in alike.items():
+                params, entries = [p for p, _ in pairs], [entry for _, entry in pairs]
+                given = rule.for_blocks(has_blocks), params, entries, values
                 cls = FusedDriver if rule.fused else Driver
                 self.drivers.append((row, cls(*given, self.dials.names)))
         self.state = {

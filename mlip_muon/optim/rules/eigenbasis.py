@@ -1,5 +1,7 @@
 """Follow the eigenvectors of a batch of slowly changing covariances."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -24,6 +26,16 @@ def rotate(x: Tensor, left: Tensor | None, right: Tensor | None) -> Tensor:
 def rotate_back(x: Tensor, left: Tensor | None, right: Tensor | None) -> Tensor:
     x = x if left is None else torch.bmm(left, x)
     return x if right is None else torch.bmm(x, right.mT)
+
+
+def refresh(state: Any, options: Any) -> Any:
+    """For a state with `second`, and a `covariance` and a `basis` on its `left` and `right`."""
+    second, left, right = state.second, state.left_basis, state.right_basis
+    if left is not None:
+        left, second = iterate(state.left_covariance, left, second, 1)
+    if right is not None:
+        right, second = iterate(state.right_covariance, right, second, 2)
+    return state._replace(second=second, left_basis=left, right_basis=right)
 
 
 def iterate(covariance: Tensor, basis: Tensor, second: Tensor, axis: int) -> tuple[Tensor, Tensor]:

@@ -77,4 +77,5 @@ MUON = Rule(
     entries=Stage(accumulate, at_rest),
     blocks=Stage(direction),
     scale=lambda inputs, outputs, options: SCALES[options.scale](inputs, outputs),
+    length=lambda inputs, outputs: min(inputs, outputs) ** 0.5,
 )

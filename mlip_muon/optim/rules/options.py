@@ -44,6 +44,7 @@ class Option(NamedTuple):
     range: Range
     meaning: str
     scheduled: bool = False
+    argument: bool = True  # of the optimizer's constructor; otherwise it is only in the groups
 
     def check(self, key: str, value: Any, where: str, *, read: bool = True) -> None:
         """Without `read`, a tensor's value is left on its device, and the step checks it there."""
@@ -55,12 +56,12 @@ class Option(NamedTuple):
             raise ValueError(f"{key} of {where} is {value!r}. It must be {self.range.description}.")
 
 
-def option(default: Any, range: Range, meaning: str, *, scheduled: bool = False) -> Any:
-    return field(default=default, metadata={"option": Option(default, range, meaning, scheduled)})
+def option(default: Any, range: Range, meaning: str, **flags: bool) -> Any:
+    return field(default=default, metadata={"option": Option(default, range, meaning, **flags)})
 
 
-def rate(default: float, meaning: str) -> Any:
-    return option(default, SIZE, meaning, scheduled=True)
+def rate(default: float, meaning: str, **flags: bool) -> Any:
+    return option(default, SIZE, meaning, scheduled=True, **flags)
 
 
 def decay() -> Any:

@@ -16,10 +16,12 @@ class Step(NamedTuple):
         before: The steps that its group has taken before this one. A scalar.
         active: 1, or 0 in a skipped step. For a batch it is [count, 1, 1], and is also 0 for a
             block whose gradient is zero.
+        rate: By which the engine will multiply the direction. A scalar.
     """
 
     before: Tensor
     active: Tensor
+    rate: Tensor
 
 
 class NoState(NamedTuple):
@@ -28,6 +30,8 @@ class NoState(NamedTuple):
 
 class Stage(NamedTuple):
     """`init(weights, options)` gives the state, a named tuple whose fields are tensors or None.
+    For a batch it is `init(weights, entries, options)`, where `entries`, [count, 1, 1], counts
+    each block's entries that are not padding.
 
     `update(*inputs, state, step, options)` gives an output and the next state. The engine keeps
     the old state where `step.active` is 0. That costs two passes over memory, so a rule may
@@ -36,7 +40,7 @@ class Stage(NamedTuple):
     """
 
     update: Callable[..., tuple[Any, Any]]
-    init: Callable[[Tensor, Any], Any] = lambda weights, options: NoState()
+    init: Callable[..., Any] = lambda *_: NoState()
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,12 @@ class Rule:
         fused: A kernel that updates lists of tensors in place, instead of all the above.
         squares: Whether a gradient whose square overflows makes the step be skipped.
         coupled: Whether weight decay is added to the gradient.
+        decay_rate: The rate at which weights decay when the step's rate is 1.
+        length: `(inputs, outputs)` -> the direction's length, if it is the same for any weights.
+        by_element: Whether a batch is [count, elements, rows, cols], so that the matrices of one
+            block can share state. `active` is then [count, elements, 1, 1].
+        unblocked: A rule with the same options for parameters that have no blocks, each of which
+            it gets as one column. With it, the rule takes every group, and AdamW none.
     """
 
     name: str
@@ -68,3 +78,10 @@ class Rule:
     fused: Stage | None = None
     squares: bool = False
     coupled: bool = False
+    decay_rate: float = 1.0
+    length: Callable[[int, int], float] | None = None
+    by_element: bool = False
+    unblocked: "Rule | None" = None
+
+    def for_blocks(self, has_blocks: bool) -> "Rule":
+        return self if has_blocks else self.unblocked or self

@@ -50,7 +50,7 @@ class State(NamedTuple):
     right_basis: Tensor | None
 
 
-def init(weights: Tensor, options: SOAPOptions) -> State:
+def init(weights: Tensor, entries: Tensor, options: SOAPOptions) -> State:
     left, right = (eigenbasis.start(weights, axis, options.max_side) for axis in (1, 2))
     return State(torch.zeros_like(weights), *left, *right)
 
@@ -87,21 +87,13 @@ def direction(
     return update.div_(torch.linalg.vector_norm(update, dim=(1, 2), keepdim=True).add_(TINY)), state
 
 
-def refresh(state: State, options: SOAPOptions) -> State:
-    second, left, right = state.second, state.left_basis, state.right_basis
-    if left is not None and state.left_covariance is not None:
-        left, second = eigenbasis.iterate(state.left_covariance, left, second, 1)
-    if right is not None and state.right_covariance is not None:
-        right, second = eigenbasis.iterate(state.right_covariance, right, second, 2)
-    return state._replace(second=second, left_basis=left, right_basis=right)
-
-
 SOAP = Rule(
     "soap",
     SOAPOptions,
     entries=Stage(accumulate, at_rest),
     blocks=Stage(direction, init),
     scale=lambda inputs, outputs, options: 0.2 * (inputs * outputs) ** 0.5,  # entries of 0.2
-    refresh=refresh,
+    refresh=eigenbasis.refresh,
+    length=lambda inputs, outputs: 1.0,
     squares=True,
 )

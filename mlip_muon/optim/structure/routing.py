@@ -7,12 +7,20 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from mlip_muon.optim.structure.blocks import Block, check_cover, matrices
-from mlip_muon.optim.structure.layouts.registry import ROUTING, Embedding, Layout, layouts_of
+from mlip_muon.optim.structure.layouts.registry import (
+    ROUTING,
+    Embedding,
+    Layout,
+    PerElement,
+    layouts_of,
+)
 from mlip_muon.optim.structure.parameters import named_parameters, type_names, walk
 from mlip_muon.optim.structure.plan import Entry, Plan
 from mlip_muon.optim.structure.selection import Selector, select
 
 LARGE = 1024  # entries from which an unrecognised parameter draws a warning
+
+_FATES = "goes to AdamW", "is updated entry by entry"
 
 Selection = Iterable[Selector] | Selector | None
 
@@ -24,13 +32,15 @@ class Route(NamedTuple):
     entry: Entry
     earlier: tuple[tuple[int, Entry], ...] = ()  # under those older routings that differ
     warning: str = ""
+    whole: "Route | None" = None  # under a rule that takes every block, not only the linear maps
 
-    def check(self) -> None:
+    def check(self) -> Entry:
         """For a parameter that is about to be trained."""
         if self.entry.blocks:
             check_cover(self.entry.name, self.entry.blocks, self.parameter.numel())
         if self.warning:
             warnings.warn(self.warning, stacklevel=4)
+        return self.entry
 
 
 def make_plan(
@@ -47,7 +57,7 @@ def make_plan(
     parameters, `{"type": "ClassName"}` or `{"name": "full.name"}`.
     """
     routes = route(model, include, exclude, only)
-    return Plan(tuple(x.entry for x in routes if x.parameter.requires_grad))
+    return Plan(tuple(x.check() for x in routes if x.parameter.requires_grad))
 
 
 def route(
@@ -65,14 +75,14 @@ def route(
         return None if p.requires_grad else "is frozen"
 
     def unfit(p: Tensor) -> str | None:
-        return frozen(p) or (
-            None if layouts[p].blocks else f"is not a matrix ({layouts[p].reason})"
-        )
+        layout = _without_vectors(layouts[p])
+        return frozen(p) or (None if layout.blocks else f"is not a matrix ({layout.reason})")
 
     included = select(model, "include", include, unfit) | select(model, "only", only, unfit)
     excluded = select(model, "exclude", exclude, frozen)
 
-    def entry(name: str, p: Tensor, layout: Layout) -> Entry:
+    def entry(name: str, p: Tensor, layout: Layout, is_whole: bool) -> Entry:
+        layout = _whole(layout, p) if is_whole else _without_vectors(layout)
         reason, blocks = layout.reason, tuple(layout.blocks)
         if p in excluded:
             reason, blocks = f"{reason}, excluded", ()
@@ -83,35 +93,34 @@ def route(
         rule = "muon" if blocks else "adamw"
         return Entry(name, tuple(p.shape), rule, layout.decay, reason, blocks)
 
-    routes = []
-    for name, p in named_parameters(model).items():
-        now, warning = entry(name, p, layouts[p]), ""
-        earlier = ((version, entry(name, p, then[p])) for version, then in older.items())
+    def one(name: str, p: Tensor, is_whole: bool) -> Route:
+        now, warning = entry(name, p, layouts[p], is_whole), ""
+        earlier = ((k, entry(name, p, then[p], is_whole)) for k, then in older.items())
         if p in unknown and not now.blocks and p not in excluded and p.numel() >= LARGE:
             warning = (
-                f"{name} has {p.numel()} weights in a layer of unknown type {unknown[p]}, and goes "
-                "to AdamW. Describe its matrices with mlip_muon.optim.register_layout, or list it "
-                "in `exclude` if it has none."
+                f"{name} has {p.numel()} weights in a layer of unknown type {unknown[p]}, and "
+                f"{_FATES[is_whole]}. Describe its matrices with mlip_muon.optim.register_layout, "
+                "or list it in `exclude` if it has none."
             )
-        routes.append(Route(p, now, tuple(x for x in earlier if x[1] != now), warning))
-        if p.requires_grad:
-            routes[-1].check()
-    return routes
+        return Route(p, now, tuple(x for x in earlier if x[1] != now), warning)
+
+    named = named_parameters(model).items()
+    return [one(name, p, False)._replace(whole=one(name, p, True)) for name, p in named]
 
 
 def route_by_shape(name: str, p: Tensor) -> Route:
     """For a bare parameter, which has no structure to go by."""
-    blocks, warning = blocks_by_shape(p), ""
-    if not blocks and p.numel() >= LARGE:
-        warning = (
-            f"{name} has {p.numel()} weights but is not 2-D, and goes to AdamW. Pass the model in "
-            "place of its parameters, so that its blocks can be found."
-        )
+    blocks = blocks_by_shape(p)
     rule, reason = ("muon", "2-D") if blocks else ("adamw", "not 2-D")
-    found = Route(p, Entry(name, tuple(p.shape), rule, is_wide(p), reason, blocks), (), warning)
-    if p.requires_grad:
-        found.check()
-    return found
+    entry = Entry(name, tuple(p.shape), rule, is_wide(p), reason, blocks)
+    usual, whole = (
+        f"{name} has {p.numel()} weights but is not 2-D, and {fate}. Pass the model in place of "
+        "its parameters, so that its blocks can be found."
+        if not blocks and p.numel() >= LARGE
+        else ""
+        for fate in _FATES
+    )
+    return Route(p, entry, (), usual, Route(p, entry, (), whole))
 
 
 def _collect(model: nn.Module, routing: int) -> tuple[dict[Tensor, Layout], dict[Tensor, str]]:
@@ -127,7 +136,7 @@ def _collect(model: nn.Module, routing: int) -> tuple[dict[Tensor, Layout], dict
                 if name in described and (
                     p not in layouts or isinstance(described[name], Embedding)
                 ):
-                    layouts[p] = _without_vectors(described[name])
+                    layouts[p] = described[name]
     unknown = {p: owner for p, owner in owners.items() if p not in layouts}
     for x, owner in unknown.items():
         reason = f"no layout for {owner.rpartition('.')[2]}"
@@ -144,6 +153,20 @@ def _without_vectors(layout: Layout) -> Layout:
     return Layout(
         "readout vector" if is_readout else f"{layout.reason}, a vector", decay=layout.decay
     )
+
+
+def _whole(layout: Layout, p: Tensor) -> Layout:
+    """Whitening, unlike orthogonalizing, also suits vectors and tables that are no linear map."""
+    blocks, reason = tuple(layout.blocks), layout.reason
+    if isinstance(layout, Embedding) and len(blocks) == 1:  # each row is an element's own
+        offset, (_, elements, width), (_, down, across), _ = blocks[0]
+        blocks = (Block(offset, (elements, 1, width), (down, 0, across)),)
+    elif isinstance(layout, PerElement) and p.ndim == 3 and p.numel():
+        count, rows, cols = p.shape
+        blocks = (Block(0, (count, rows, cols), (rows * cols, cols, 1)),)
+    elif not layout.on_request:
+        reason = _without_vectors(layout).reason
+    return Layout(reason, blocks if p.numel() else (), decay=layout.decay)
 
 
 def is_wide(p: Tensor) -> bool:

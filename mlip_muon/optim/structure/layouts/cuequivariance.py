@@ -5,7 +5,7 @@ from typing import Any
 
 from mlip_muon.optim.structure.blocks import join
 from mlip_muon.optim.structure.layouts.e3nn import linear_paths, plain_irreps, self_connection
-from mlip_muon.optim.structure.layouts.registry import Layout, layout_of, no_matrices
+from mlip_muon.optim.structure.layouts.registry import Layout, PerElement, layout_of, no_matrices
 
 
 @layout_of("cuequivariance_torch.Linear")
@@ -33,5 +33,5 @@ def _cuequivariance_tensor_product(module: Any) -> dict[str, Layout]:
 
 
 no_matrices(
-    Layout("contraction weights, no linear map"), "cuequivariance_torch.SymmetricContraction"
+    PerElement("contraction weights, no linear map"), "cuequivariance_torch.SymmetricContraction"
 )

@@ -5,6 +5,7 @@ from typing import Any
 from mlip_muon.optim.structure.layouts.registry import (
     Embedding,
     Layout,
+    PerElement,
     layout_of,
     layouts_of,
     no_matrices,
@@ -17,4 +18,4 @@ def _mace_embedding(module: Any) -> dict[str, Layout]:
     return {"linear.weight": Embedding("embedding", blocks, on_request=True)}
 
 
-no_matrices(Layout("contraction weights, no linear map"), "mace.Contraction")
+no_matrices(PerElement("contraction weights, no linear map"), "mace.Contraction")

@@ -33,6 +33,10 @@ class Embedding(Layout):
     """A table with one row for each element. A matrix that is tied to one is an embedding too."""
 
 
+class PerElement(Layout):
+    """Weights that are no linear map, stored (element, ...)."""
+
+
 LayoutFunction = Callable[[Any], Mapping[str, Layout]]
 _REGISTRY: list[tuple[str, LayoutFunction, int]] = []  # the class, its function, since when
 

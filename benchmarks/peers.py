@@ -1,7 +1,7 @@
 """NequIP's and Allegro's own models."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
 import torch
@@ -9,7 +9,8 @@ from ase import Atoms
 from ase.data import chemical_symbols
 from torch import Tensor, nn
 
-from mlip_muon.potential import ModelConfig
+if TYPE_CHECKING:  # MACE's environment cannot import it
+    from mlip_muon.potential import ModelConfig
 
 
 def build(builder: Any, elements: Sequence[int], cutoff: float, **options: Any) -> nn.Module:
@@ -24,7 +25,7 @@ def build(builder: Any, elements: Sequence[int], cutoff: float, **options: Any) 
     return model
 
 
-def nequip_like(config: ModelConfig, elements: Sequence[int], **options: Any) -> nn.Module:
+def nequip_like(config: "ModelConfig", elements: Sequence[int], **options: Any) -> nn.Module:
     """NequIP at the architecture of one of our potentials."""
     from nequip.model import NequIPGNNModel
 
@@ -43,7 +44,7 @@ def nequip_like(config: ModelConfig, elements: Sequence[int], **options: Any) ->
     )
 
 
-def timing_peer(config: ModelConfig, elements: Sequence[int], **options: Any) -> nn.Module:
+def timing_peer(config: "ModelConfig", elements: Sequence[int], **options: Any) -> nn.Module:
     """With one embedding channel an element, its self-connection is as small as ours.
 
     Its first layer is then smaller than ours, so the comparison leans its way.

@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from mlip_muon.cli.commands import keep_freed_memory
+from mlip_muon.memory import keep_freed_memory
 from mlip_muon.optim.rules.newton_schulz import has_native_bfloat16
-from mlip_muon.potential.device import choose_device
 
 
 class Timing(NamedTuple):
@@ -25,7 +24,8 @@ class Timing(NamedTuple):
 
 def set_up(parser: argparse.ArgumentParser) -> argparse.Namespace:
     """Add the common options, apply them, and print the hardware."""
-    parser.add_argument("--device", type=choose_device, default="auto")
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", type=torch.device, default=default)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     options = parser.parse_args()
     torch.set_num_threads(options.threads)

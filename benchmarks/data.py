@@ -9,8 +9,9 @@ import time
 from pathlib import Path
 
 import ase.io
-import make_demo_data
-from bench.timing import print_row
+
+from benchmarks.timing import print_row
+from scripts import make_demo_data
 
 OPTIONS = "--epochs 1 --batch-size 64 --model.cutoff 4 --model.layers 1 --model.width 4"
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from bench import costs, peers
-from bench.timing import interleaved, print_row, seconds, set_up
 from torch import Tensor, nn
 
+from benchmarks import costs, peers
+from benchmarks.timing import interleaved, print_row, seconds, set_up
 from mlip_muon import SOAP, Muon
 from mlip_muon.optim.structure.blocks import matrices
 

@@ -8,9 +8,9 @@ import torch
 from ase import Atoms
 from ase.build import bulk
 from ase.calculators.calculator import Calculator
-from bench import costs, peers
-from bench.timing import interleaved, print_row, set_up
 
+from benchmarks import costs, peers
+from benchmarks.timing import interleaved, print_row, set_up
 from mlip_muon.calculator import PotentialCalculator
 from mlip_muon.potential import ModelConfig, Potential
 

@@ -6,19 +6,19 @@ from dataclasses import replace
 from itertools import cycle
 
 import ase.io
-import make_demo_data
 import numpy as np
 import torch
 from ase import Atoms
-from bench import peers
-from bench.timing import interleaved, print_row, seconds, set_up
 
+from benchmarks import peers
+from benchmarks.timing import interleaved, print_row, seconds, set_up
 from mlip_muon.data import Dataset, statistics
 from mlip_muon.potential import Potential
 from mlip_muon.training import TrainConfig
 from mlip_muon.training.distributed import Team
 from mlip_muon.training.loop import Trainer, make_optimizer
 from mlip_muon.training.objective import Objective
+from scripts import make_demo_data
 
 BATCHES = 6
 Step = Callable[[], object]

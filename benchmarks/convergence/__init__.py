@@ -1,0 +1,1 @@
+"""Force error against steps and time, for each optimizer on each case."""

@@ -1,0 +1,53 @@
+"""Auto at its defaults against tuned peers. It makes the runs that are not yet on record."""
+
+import argparse
+from pathlib import Path
+
+from benchmarks.convergence import report, search
+from benchmarks.convergence.cases import CASES
+from benchmarks.convergence.optimizers import OURS, PEERS
+from benchmarks.convergence.runs import RECORDS, Runs
+from benchmarks.timing import set_up
+
+
+def outcome(runs: Runs, case: str, seeds: int) -> report.Outcome:
+    results = search.compare(runs, case, seeds)
+    goals = {name: results[name].mean("validation") for name in PEERS}
+    steps = {
+        name: search.share_of_steps(runs, results["auto"], goal, seeds)
+        for name, goal in [("adamw", goals["adamw"]), ("best", min(goals.values()))]
+    }
+    return report.Outcome(results, steps, runs.timing(case))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.convergence", description=__doc__)
+    parser.add_argument("data", type=Path, help="A folder of data sets; see docs/benchmarks.md.")
+    parser.add_argument("--records", type=Path, default=RECORDS, help="A new file starts afresh.")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--seeds", type=int, default=1, help="At least so many, after tuning.")
+    parser.add_argument("--plot", type=Path, help="Write the README's plot to this file.")
+    parser.add_argument("--only", nargs="+", choices=OURS, help="Just these, with no peer.")
+    parser.add_argument("--factors", nargs="+", type=float, default=[1], help="On their rates.")
+    options = set_up(parser)
+    runs = Runs(options.records.resolve(), options.data.resolve(), options.device)
+    if options.only:
+        columns = [(name, factor) for name in options.only for factor in options.factors]
+        rows = [
+            [case]
+            + [
+                report.error(search.result(runs, search.default(case, *column), options.seeds))
+                for column in columns
+            ]
+            for case in options.cases
+        ]
+        report.table(["case", *(f"{name} × {factor:g}" for name, factor in columns)], rows)
+        return
+    outcomes = {case: outcome(runs, case, options.seeds) for case in options.cases}
+    report.tables(outcomes)
+    if options.plot:
+        report.plot(outcomes, options.plot)
+
+
+if __name__ == "__main__":
+    main()

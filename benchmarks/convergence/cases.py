@@ -1,0 +1,53 @@
+"""What is trained: the networks, data sets and schedules."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+FILES = {"acac": ("train_300K.xyz", "test_MD_300K.xyz")}  # the other sets: train.xyz and test.xyz
+
+NAMES = {"ours": "our potential", "nequip": "NequIP", "schnet": "SchNet", "mace": "MACE"}
+NAMES |= {"acac": "acetylacetone", "si": "silicon"}
+
+
+class Case(NamedTuple):
+    network: str  # ours, nequip, schnet or mace
+    data: str
+    width: int
+    batch_size: int
+    steps: int
+    schedule: str  # decay or constant in our trainer; or the command whose own schedule is used
+    unseen: bool = False  # it had no part in the choice of Auto's recipe
+
+    def describe(self) -> str:
+        how = {"decay": "", "constant": ", constant rate"}.get(self.schedule, f", {self.schedule}")
+        return f"{NAMES[self.network]}, {NAMES.get(self.data, self.data)}{how}"
+
+    def files(self, folder: Path) -> list[Path]:
+        """For training and for testing."""
+        return [folder / self.data / x for x in FILES.get(self.data, ("train.xyz", "test.xyz"))]
+
+
+CASES = {
+    "ours-acac": Case("ours", "acac", 32, 4, 1356, "decay"),
+    "ours-si": Case("ours", "si", 32, 4, 1176, "decay"),
+    "ours-crystals": Case("ours", "crystals", 16, 8, 1800, "decay"),
+    "ours-alloy": Case("ours", "alloy", 16, 8, 600, "constant"),
+    "nequip-acac": Case("nequip", "acac", 16, 4, 5424, "decay"),
+    "nequip-si": Case("nequip", "si", 16, 4, 294, "decay"),
+    "schnet-acac": Case("schnet", "acac", 48, 16, 1000, "constant"),
+    "schnet-crystals": Case("schnet", "crystals", 32, 64, 280, "decay"),
+    "nequip-train": Case("nequip", "acac", 16, 5, 960, "nequip-train"),
+    "ours-liquid": Case("ours", "liquid", 16, 4, 312, "decay", unseen=True),
+    "mace-train": Case("mace", "acac", 16, 5, 600, "mace_run_train", unseen=True),
+}
+
+
+class Job(NamedTuple):
+    """One run. A `momentum` of None is the optimizer's own."""
+
+    case: str
+    optimizer: str
+    lr: float
+    steps: int
+    momentum: float | None = None
+    seed: int = 0

@@ -1,0 +1,76 @@
+"""Runs, remembered in a file, so that a search resumes and a peer's run is made once."""
+
+import json
+import sys
+import zlib
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.convergence.cases import CASES, Job
+from benchmarks.convergence.their_trainers import COMMANDS
+from benchmarks.timing import interleaved
+from mlip_muon.optim.rules import auto
+
+RECORDS = Path(__file__).with_name("runs.jsonl")
+ROUNDS, STEPS = 5, 10  # for timing; a turn has whole periods of Auto's refresh
+
+# A change of Auto's constants or defaults outdates its rows, and no others.
+RECIPE = zlib.crc32(repr((auto.RECIPES[max(auto.RECIPES)], auto.AutoOptions.defaults())).encode())
+
+
+class Runs:
+    """`runs(job)` trains, unless the file already holds the result. Processes may share it."""
+
+    def __init__(self, path: Path, data: Path, device: torch.device) -> None:
+        self.path, self.data, self.device = path, data, device
+        path.touch()
+        self._trainers: dict[str, Any] = {}
+
+    def __call__(self, job: Job, marks: Collection[int] = ()) -> dict[str, Any]:
+        return self._remembered(_key(job), lambda: self.trainer(job.case).train(job, marks))
+
+    def has(self, job: Job) -> bool:
+        return self._find(_key(job)) is not None
+
+    def timing(self, case: str) -> dict[str, float]:
+        """Seconds for a training step. The optimizers take turns, since speed drifts."""
+        if CASES[case].schedule in COMMANDS:
+            return {}
+
+        def measure() -> dict[str, Any]:
+            trainer = self.trainer(case)
+            steps = {name: trainer.stepper(Job(case, name, 0, 0)) for name in ("adamw", "auto")}
+            interleaved(steps, 2, lambda _: STEPS // 2)  # past the first refreshes
+            timings = interleaved(steps, ROUNDS, lambda _: STEPS)
+            found = {name: round(timing.median, 5) for name, timing in timings.items()}
+            return {"timing": found | {"compile": round(trainer.compile_seconds, 1)}}
+
+        return self._remembered({"timed": case, "recipe": RECIPE}, measure)["timing"]
+
+    def trainer(self, name: str) -> Any:
+        if name not in self._trainers:
+            cls = COMMANDS.get(CASES[name].schedule)
+            if cls is None:  # MACE's environment lacks what our trainer needs
+                from benchmarks.convergence.our_trainer import OurTrainer as cls
+            self._trainers[name] = cls(CASES[name], self.data, self.device)
+        return self._trainers[name]
+
+    def _find(self, key: dict[str, Any]) -> dict[str, Any] | None:
+        rows = map(json.loads, self.path.read_text().splitlines())
+        return next((row for row in rows if key.items() <= row.items()), None)
+
+    def _remembered(self, key: dict[str, Any], measure: Callable[[], dict]) -> dict[str, Any]:
+        if row := self._find(key):
+            return row
+        line = json.dumps(key | measure())
+        with self.path.open("a") as file:
+            print(line, file=file)
+        print(line, file=sys.stderr, flush=True)
+        return json.loads(line)
+
+
+def _key(job: Job) -> dict[str, Any]:
+    return job._asdict() | ({"recipe": RECIPE} if job.optimizer == "auto" else {})

@@ -1,0 +1,79 @@
+"""Tune the peers, and find the shortest run of Auto that matches them. Only validation decides."""
+
+import math
+from bisect import bisect_left
+from statistics import mean
+from typing import Any, NamedTuple
+
+from benchmarks.convergence.cases import CASES, Job
+from benchmarks.convergence.optimizers import OURS, PEERS
+from benchmarks.convergence.runs import Runs
+
+# nn.Linear starts √fan_in times smaller than e3nn's layers, and so do the rates that suit it.
+FIRST_GUESS = {"schnet": 1 / 8}
+FRACTIONS = (16, 12, 10, 8, 7, 6, 5, 4, 3, 2.5, 2, 1.5, 1)  # of the steps
+
+
+class Result(NamedTuple):
+    job: Job
+    rows: list[dict[str, Any]]  # one for each seed
+
+    def values(self, key: str) -> list[float]:
+        """A run that diverged has an infinite error. The oldest records have no energy."""
+        return [row[key] or math.inf for row in self.rows if key in row]
+
+    def mean(self, key: str) -> float:
+        return mean(self.values(key) or [math.nan])
+
+
+def tuned(runs: Runs, case: str, peer: str) -> Job:
+    """Double and halve the rate until the best lies between two worse ones. Then try momenta."""
+
+    def error(job: Job) -> float:
+        return runs(job)["validation"] or math.inf
+
+    lr = PEERS[peer].first_guess * FIRST_GUESS.get(CASES[case].network, 1)
+    best = Job(case, peer, lr, CASES[case].steps)
+    while (better := min((best._replace(lr=best.lr * k) for k in (1, 0.5, 2)), key=error)) != best:
+        best = better
+    return min(best, *(best._replace(momentum=m) for m in PEERS[peer].other_momenta), key=error)
+
+
+def lengths(case: str) -> list[int]:
+    return [round(CASES[case].steps / fraction) for fraction in FRACTIONS]
+
+
+def result(runs: Runs, job: Job, seeds: int) -> Result:
+    """Of at least `seeds` runs, and of any further ones that are on record."""
+    while runs.has(job._replace(seed=seeds)):
+        seeds += 1
+    marks = lengths(job.case) if CASES[job.case].schedule == "constant" else ()
+    return Result(job, [runs(job._replace(seed=seed), marks) for seed in range(seeds)])
+
+
+def default(case: str, optimizer: str, factor: float = 1) -> Job:
+    return Job(case, optimizer, round(OURS[optimizer].lr * factor, 6), CASES[case].steps)
+
+
+def compare(runs: Runs, case: str, seeds: int) -> dict[str, Result]:
+    jobs = [tuned(runs, case, peer) for peer in PEERS] + [
+        default(case, x) for x in ("soap", "auto")
+    ]
+    return {job.optimizer: result(runs, job, seeds) for job in jobs}
+
+
+def share_of_steps(runs: Runs, whole: Result, goal: float, seeds: int) -> float:
+    """Of the shortest run whose validation error is at most `goal`. Infinite if there is none."""
+    job = whole.job
+    if CASES[job.case].schedule != "decay":  # a shorter run is the start of the whole one
+        curves = [row["curve"] for row in whole.rows]
+        errors = {int(k): mean(x[k] or math.inf for x in curves) for k in curves[0]}
+        return (
+            min((k for k, error in errors.items() if error <= goal), default=math.inf) / job.steps
+        )
+
+    def reaches(steps: int) -> bool:
+        return result(runs, job._replace(steps=steps), seeds).mean("validation") <= goal
+
+    options = [*lengths(job.case), math.inf]
+    return options[bisect_left(options[:-1], True, key=reaches)] / job.steps
