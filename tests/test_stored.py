@@ -4,6 +4,8 @@
 """
 
 import shutil
+from functools import partial
+from itertools import product
 
 import ase.io
 import pytest
@@ -12,7 +14,7 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 
-from mlip_muon import SOAP, Muon, param_groups
+from mlip_muon import SOAP, Auto, Muon, param_groups
 from mlip_muon.calculator import PotentialCalculator
 from mlip_muon.cli import main
 from mlip_muon.nn import EdgeMLP
@@ -40,13 +42,12 @@ def assert_predicts_as_stored(model, folder):
 
 
 @pytest.mark.parametrize(
-    ("name", "cls", "options"),
-    [("muon", Muon, {}), ("sgd", Muon, {"adam": {"rule": "sgd"}}), ("soap", SOAP, {})],
+    ("version", "name"), [*product("1234", ["muon", "sgd", "soap"]), ("4", "auto")]
 )
-@pytest.mark.parametrize("version", "1234")
-def test_an_optimizer_state_takes_the_same_next_step(version, name, cls, options):
+def test_an_optimizer_state_takes_the_same_next_step(version, name):
     stored, model = load(FIRST.with_name(version) / f"{name}.pt"), zoo(torch.float64)
-    optimizer = cls(model, **options)
+    cls = {"muon": Muon, "sgd": partial(Muon, adam={"rule": "sgd"}), "soap": SOAP, "auto": Auto}
+    optimizer = cls[name](model)
     model.load_state_dict(stored["before"])
     optimizer.load_state_dict(stored["optimizer"])
     assert_same(optimizer.state_dict()["state"], stored["optimizer"]["state"])

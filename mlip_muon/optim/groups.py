@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from mlip_muon.optim import _torch
+from mlip_muon.optim.notes import Group, Note
 from mlip_muon.optim.rules.options import plain
 from mlip_muon.optim.structure.blocks import Block, check_cover, from_slices, slice_pair
 from mlip_muon.optim.structure.plan import Entry
@@ -19,22 +20,7 @@ from mlip_muon.optim.structure.routing import (
     route_by_shape,
 )
 
-Group = dict[str, Any]
 UNNAMED = "parameter "
-
-
-class Note:
-    """What an optimizer must know of a parameter, besides its entry in the plan.
-
-    It is no tuple or dataclass, which Hydra would turn into a configuration on the way.
-
-    Attributes:
-        place: Its index in its group, once all are unfrozen.
-        guest: If it is frozen and no group is of its kind, the options that one would have had.
-    """
-
-    def __init__(self, route: Route, place: int, guest: Group | None) -> None:
-        self.route, self.place, self.guest = route, place, guest
 
 
 def param_groups(
@@ -65,6 +51,7 @@ def split_groups(routes: Sequence[Route], muon: Group, adam: Group) -> list[Grou
 
     A group that an older routing would have had stays, even if it is empty, so that a scheduler
     fits the states of both. What the optimizer must know besides the plan is under `notes`.
+    If nothing is trainable, they come in a group without `use_muon`, which is no group to keep.
     """
 
     def kind(entry: Entry) -> tuple[bool, bool]:
@@ -81,25 +68,16 @@ def split_groups(routes: Sequence[Route], muon: Group, adam: Group) -> list[Grou
         members = [x for x in trainable if kind(x.entry) == its]
         groups[its] = {"params": [x.parameter for x in members], **options(*its)}
         groups[its]["plan"] = tuple(x.entry.plain() for x in members)
+    indices = {p: k for group in groups.values() for k, p in enumerate(group["params"])}
     places: Counter[tuple[bool, bool]] = Counter()
-    for x in routes if groups else ():
+    first: Group = next(iter(groups.values()), {"params": [], "plan": ()})
+    for x in routes:
         its = kind(x.entry)
         note = Note(x, places[its], None if its in groups else options(*its))
-        groups.get(its, next(iter(groups.values()))).setdefault("notes", []).append(note)
+        home = groups.get(its, first)
+        home.setdefault("notes", []).append(note.plain(indices.get(x.parameter)))
         places[its] += 1
-    return list(groups.values())
-
-
-def settled(group: Group, whole: bool) -> tuple[Group, list[Note]]:
-    """Take the notes out of a group. With `whole`, its plan gets every block that they know."""
-    group, notes = dict(group), group.get("notes", [])
-    group.pop("notes", None)
-    if whole:
-        notes = [Note(x.route.whole or x.route, x.place, x.guest) for x in notes]
-    routes = {note.route.parameter: note.route for note in notes}
-    pairs = zip(group["params"], group["plan"], strict=True)
-    group["plan"] = tuple(routes[p].check().plain() if p in routes else old for p, old in pairs)
-    return group, notes
+    return list(groups.values()) or [first]
 
 
 def with_plan(group: Group, start: int) -> list[Group]:

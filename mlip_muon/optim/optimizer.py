@@ -1,6 +1,5 @@
 """torch's contract, for any rule."""
 
-import inspect
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -11,12 +10,14 @@ from torch import Tensor, nn
 
 from mlip_muon.compiler import require_compiler
 from mlip_muon.optim import _torch, saved_state
+from mlip_muon.optim.arguments import declare_arguments
 from mlip_muon.optim.binding import RECAPTURE, Binding
 from mlip_muon.optim.defaults import FORMAT, Defaults
 from mlip_muon.optim.engine.dials import CLOCK
 from mlip_muon.optim.engine.sizes import update_sizes
 from mlip_muon.optim.engine.stepper import Stepper
-from mlip_muon.optim.groups import Group, param_groups, settled, split_groups, with_plan
+from mlip_muon.optim.groups import Group, param_groups, split_groups, with_plan
+from mlip_muon.optim.notes import Note, without_notes
 from mlip_muon.optim.roster import Roster
 from mlip_muon.optim.rules.options import plain
 from mlip_muon.optim.rules.rule import Rule
@@ -36,12 +37,13 @@ class BlockOptimizer(_torch.Optimizer):
     """
 
     rule: ClassVar[Rule]
+    _homeless: list[Note]  # of groups that are all frozen, until there is one to take them in
     adamw_defaults: ClassVar[dict[str, Any]] = {}  # where they are not AdamW's own
 
     def __init_subclass__(cls, rule: Rule | None = None) -> None:
         if rule:
             cls.rule = rule
-            _declare_arguments(cls)
+            declare_arguments(cls, rule, BlockOptimizer.__init__)
 
     def __init__(
         self,
@@ -54,7 +56,7 @@ class BlockOptimizer(_torch.Optimizer):
     ) -> None:
         matrix = self.rule.options.defaults() | plain(options) | plain({"lr": lr})
         defaults = Defaults(self.rule, matrix, plain(adam or {}), self.adamw_defaults)
-        self._binding, self._roster = Binding(defaults, compile), Roster()
+        self._binding, self._roster, self._homeless = Binding(defaults, compile), Roster(), []
         for is_matrix in True, False:  # so that an option is checked even if no group takes it
             defaults.complete({"use_muon": is_matrix}, "the optimizer")
         shared = {key: matrix[key] for key in ("lr", "momentum", "weight_decay")}
@@ -109,22 +111,24 @@ class BlockOptimizer(_torch.Optimizer):
         held = {p for group in self.param_groups for p in group["params"]}
         defaults, roster, first = self._binding.defaults, self._roster, len(self.param_groups)
         whole = self.rule.unblocked is not None
-        pairs = [settled(group, whole) for group in with_plan(param_group, len(held))]
-        given, notes = [group for group, _ in pairs], [its for _, its in pairs]
-        groups = [defaults.complete(x, f"group {first + k}") for k, x in enumerate(given)]
+        pairs = [without_notes(group, whole) for group in with_plan(param_group, len(held))]
+        homeless = [note for group, its in pairs if "use_muon" not in group for note in its]
+        pairs = [(group, its) for group, its in pairs if "use_muon" in group]
+        groups = [defaults.complete(x, f"group {first + k}") for k, (x, _) in enumerate(pairs)]
         for group in groups:
             for p, entry in zip(group["params"], group["plan"], strict=True):
                 if (p in held and p not in roster.seats) or not p.is_leaf:
                     problem = "is already in another group" if p in held else "is not a leaf tensor"
                     raise ValueError(f"{entry[0]} {problem}. Remove it from this one.")
-        for group, its in zip(groups, notes, strict=True):
+        for group, (_, notes) in zip(groups, pairs, strict=True):
             for p in (p for p in group["params"] if p in roster.seats):
                 roster.release(p, self.param_groups)
-            own = set(group["params"])
-            for note in its:
-                if note.route.parameter not in held and note.route.parameter not in roster.seats:
-                    roster.enter(note, len(self.param_groups), group, own, defaults)
             self.param_groups.append(self._binding.watch(group))
+            roster.enter(notes, self.param_groups, len(self.param_groups) - 1, defaults)
+        self._homeless += homeless
+        if self.param_groups:
+            roster.enter(self._homeless, self.param_groups, 0, defaults)
+            self._homeless.clear()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._roster.admit(self.param_groups)
@@ -234,7 +238,7 @@ class BlockOptimizer(_torch.Optimizer):
             groups = saved_state.upgraded_groups(groups, counts)
         matrix = {key: matrix.get(key, groups[0].get(key)) for key in self.rule.options.declared()}
         self._binding = Binding(Defaults(self.rule, matrix, *rest), state["_compile"])
-        self._roster = Roster(**state.get("_roster", {}))
+        self._roster, self._homeless = Roster(**state.get("_roster", {})), []
         super().__setstate__(
             {
                 "defaults": state["defaults"],
@@ -242,24 +246,3 @@ class BlockOptimizer(_torch.Optimizer):
                 "param_groups": [self._binding.watch(group) for group in groups],
             }
         )
-
-
-def _declare_arguments(cls: type[BlockOptimizer]) -> None:
-    """Give the class a signature and a docstring that list its rule's options."""
-    own = inspect.signature(BlockOptimizer.__init__).parameters
-    declared = {key: x for key, x in cls.rule.options.declared().items() if x.argument}
-    kind = inspect.Parameter.KEYWORD_ONLY
-    options = {key: inspect.Parameter(key, kind, default=x.default) for key, x in declared.items()}
-    lr = own["lr"].replace(default=options.pop("lr").default, annotation=float | Tensor)
-    last = [own["compile"]] if cls.rule.unblocked else [own["adam"], own["compile"]]
-    signature = inspect.Signature([own["self"], own["params"], lr, *options.values(), *last])
-
-    def __init__(self: BlockOptimizer, *arguments: Any, **keywords: Any) -> None:
-        bound = signature.bind(self, *arguments, **keywords)
-        bound.apply_defaults()
-        BlockOptimizer.__init__(*bound.args, **bound.kwargs)
-
-    __init__.__signature__ = signature  # type: ignore[attr-defined]
-    cls.__init__ = __init__  # type: ignore[method-assign]
-    lines = [f"    {key}: {x.meaning} It is {x.range.description}." for key, x in declared.items()]
-    cls.__doc__ = "\n".join([inspect.cleandoc(cls.__doc__ or ""), *lines])

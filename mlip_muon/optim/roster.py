@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from mlip_muon.optim.defaults import FROM_THE_HOST, Defaults
-from mlip_muon.optim.groups import Group, Note, check_supported
+from mlip_muon.optim.groups import check_supported
+from mlip_muon.optim.notes import Group, Note
 from mlip_muon.optim.structure.plan import Entry
 from mlip_muon.optim.structure.routing import Route
 
@@ -31,14 +32,18 @@ class Roster:
     waiting: list[Tensor] = field(default_factory=list)
     entries: dict[Tensor, dict[int | None, Any]] = field(default_factory=dict)
 
-    def enter(
-        self, note: Note, index: int, group: Group, held: set[Tensor], defaults: Defaults
+    def enter(self, notes: list[Note], groups: list[Group], index: int, defaults: Defaults) -> None:
+        """The notes that came with group `index`."""
+        own, held = set(groups[index]["params"]), {p for group in groups for p in group["params"]}
+        for note in notes:
+            p = note.route.parameter
+            if note.route.earlier if p in own else p not in held and p not in self.seats:
+                self._enter(note, index, groups[index], p in own, defaults)
+
+    def _enter(
+        self, note: Note, index: int, group: Group, is_seated: bool, defaults: Defaults
     ) -> None:
-        """The note came with group `index`, whose parameters are `held`."""
         p, entry, earlier, warning, _ = note.route
-        is_seated = p in held
-        if is_seated and not earlier:
-            return
 
         def named(entry: Entry) -> Any:
             return defaults.labelled(entry.plain(), {"use_muon": bool(entry.blocks)})

@@ -1,6 +1,7 @@
 """Bring a saved state to the current format, and decide whether it belongs to an optimizer."""
 
 import warnings
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -107,30 +108,31 @@ def arranged(stored: list[Group], groups: list[Group], roster: Roster) -> list[G
         for p, fields in zip(group["params"], group["plan"], strict=True)
         if p not in roster.entries
     ]
-    movable = {entries[None][0]: p for p, entries in roster.entries.items()}
     by_name = {entry.name: entry for *_, entry in own}
     olds = [(k, Entry.from_plain(x)) for k, group in enumerate(stored) for x in group["plan"]]
+    movable = dict(roster.entries)
+    unmoved = by_name.keys() - {entries[None][0] for entries in movable.values()}
     for _, old in olds:  # a changed rule also changes the order, so look for one by name first
-        if (new := by_name.get(old.name)) and old.rule != new.rule:
+        new = by_name.get(old.name) if old.name in unmoved and len(by_name) == len(own) else None
+        if new and old.rule != new.rule:
             raise _refuse(f"{new.name} was under {old.rule} and is under {new.rule}")
 
     found: list[Group] = [{"params": [], "plan": ()} for _ in stored]
-    names, total, moved = [*by_name, *movable], len(own) + len(movable) - len(roster.waiting), False
-    is_exact = {old.name for _, old in olds} <= set(names)
-    remaining = iter(own)
+    total, remaining, moved = len(own) + len(movable) - len(roster.waiting), deque(own), False
     for index, old in olds:
-        name = old.name
-        if movable and not is_exact:
-            name = max((x for x in names if _ends_alike(x, old.name)), key=len, default=name)
-        if name in movable:
-            p = movable.pop(name)
-            entries = roster.entries[p]
+        candidates = [p for p, x in movable.items() if _ends_alike(x[None][0], old.name)]
+        # Two models in one optimizer may share names, and a name may be the end of another.
+        candidates.sort(key=lambda p: abs(len(movable[p][None][0]) - len(old.name)))
+        at, _, due = remaining[0] if remaining else (None, None, old)
+        is_due = at == index and _ends_alike(due.name, old.name) and not _difference(old, due)
+        if candidates and not is_due:
+            entries = movable.pop(p := candidates[0])
             then = entries.get(stored[index]["routing"], entries[None])
             # One that was unfrozen after an upgrade is under the current routing.
             options = [Entry.from_plain(x) for x in (then, entries[None])]
             new = next((x for x in options if not _difference(old, x)), options[0])
-        elif place := next(remaining, None):
-            at, p, new = place
+        elif remaining:
+            at, p, new = remaining.popleft()
             moved |= at != index
         else:
             raise _refuse(f"it has {len(olds)} parameters, not {total}; only it has {old.name}")
@@ -139,7 +141,7 @@ def arranged(stored: list[Group], groups: list[Group], roster: Roster) -> list[G
         found[index]["params"].append(p)
         found[index]["plan"] += (new.plain(),)
     left = [entry.name for *_, entry in remaining]
-    if left := left + [name for name, p in movable.items() if p not in roster.seats]:
+    if left := left + [x[None][0] for p, x in movable.items() if p not in roster.seats]:
         raise _refuse(f"it has {len(olds)} parameters, not {total}, and lacks {left[0]}")
     if moved or len(stored) != len(groups):
         raise _other_sizes(stored, groups)

@@ -106,11 +106,36 @@ def test_an_unfrozen_parameter_may_be_given_a_group_of_its_own(make, has_joined)
     assert len(optimizer.plan) == len(weights(model))
 
 
+@pytest.mark.parametrize("given", [nn.Module.parameters, nn.Module.named_parameters])
+def test_a_group_that_is_all_frozen_trains_later_at_its_own_rate(make, given):
+    """The names of its parameters, or their numbers, are those of the next group's."""
+
+    def build(is_frozen):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)).double()
+        model[0].requires_grad_(not is_frozen)
+        return model, make([{"params": given(model[0]), "lr": 0.02}, {"params": given(model[1])}])
+
+    late, resumed, always = build(True), build(True), build(False)
+    resumed[1].load_state_dict(late[1].state_dict())
+    for model, optimizer in late, always:
+        train(model.requires_grad_(True), optimizer, [0])
+    torch.testing.assert_close(weights(late[0]), weights(always[0]))
+    resumed[1].load_state_dict(late[1].state_dict())
+    assert_same(snapshot(*resumed)[1], snapshot(*late)[1])
+
+
 def test_a_selection_holds_for_what_is_unfrozen_later():
     model = frozen(["skip", "dense"])
     optimizer = Muon(param_groups(model, include="skip|embedding", exclude="dense|linear"))
     model.requires_grad_(True)
     assert [optimizer.plan[x].rule for x in ("skip.weight", "dense.weight")] == ["muon", "adamw"]
+
+
+def test_our_groups_serve_another_optimizer_and_its_checkpoints():
+    optimizer = torch.optim.AdamW(param_groups(frozen(["dense"]))[1:])
+    optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
+    assert [len(group["params"]) for group in optimizer.param_groups] == [3, 4]
 
 
 def test_a_frozen_parameter_is_checked_only_once_it_trains():
