@@ -1,6 +1,6 @@
 """Keep the engine in step with `param_groups` and `state`, which users and schedulers edit."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -34,7 +34,8 @@ class Binding:
         self._readable: list[dict[str, Option]] = []
         self.lookout = Lookout()
         self._places: Any = None
-        self._is_stale = self._has_state = False
+        self._stateless: list[Tensor] = []
+        self._is_stale = False
 
     def current(self, groups: list[Group], state: State) -> Stepper:
         """`self.state` is the optimizer's state from now on. `groups` is changed in place."""
@@ -46,7 +47,8 @@ class Binding:
                     "parameters and options."
                 )
             afresh = {"calls": 0, "steps": 0, "travel": 0.0}
-            is_cleared = self._has_state and not any(state.values())
+            had_state = self.stepper and len(self._stateless) < len(self.stepper.state)
+            is_cleared = had_state and not any(state.values())
             given = [{**group, **afresh} for group in groups] if is_cleared else groups
             self.bind(self.build(given, state), groups, given, state)
         assert self.stepper
@@ -106,10 +108,8 @@ class Binding:
             dict.update(groups[index], {**given[index], **clock})
             groups[index] = self.watch(groups[index])
         self.state = WatchedState((), self._state_is_edited)
-        self._has_state = False
-        for p in self.stepper.state:
-            if state.get(p):
-                self.publish(p)
+        self._stateless = list(self.stepper.state)
+        self._publish(lambda p: bool(state.get(p)))
         self.lookout.survey(self.stepper)
         self._readable = [self.defaults.readable(section.rule) for section in new.sections]
         self._groups, self._places, self._is_stale = list(groups), _places(groups), False
@@ -118,10 +118,16 @@ class Binding:
         is_ours = isinstance(group, Watched) and group.reports_to(self._group_is_edited)
         return group if is_ours else Watched(group, self._group_is_edited)
 
-    def publish(self, p: Tensor) -> None:
+    def publish_new(self) -> None:
+        """As in torch, a parameter's state appears with its first gradient."""
+        if self._stateless:
+            self._publish(lambda p: p.grad is not None)
+
+    def _publish(self, has_state: Callable[[Tensor], bool]) -> None:
         assert self.stepper
-        dict.__setitem__(self.state, p, Watched(self.stepper.state[p], self._state_is_edited))
-        self._has_state = True
+        for p in filter(has_state, self._stateless):
+            dict.__setitem__(self.state, p, Watched(self.stepper.state[p], self._state_is_edited))
+        self._stateless = [p for p in self._stateless if not has_state(p)]
 
     def _state_is_edited(self, *_: Any) -> None:
         self._is_stale = True

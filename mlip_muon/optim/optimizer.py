@@ -153,9 +153,7 @@ class BlockOptimizer(_torch.Optimizer):
             stepper.step(stepper.gradients(), calls, (skip, found_inf), grad_scale)
         for group in self.param_groups:
             dict.update(group, calls=group["calls"] + 1)  # it is no edit of the user's
-        for p in stepper.state:  # as in torch, state appears with the first gradient
-            if not self.state.get(p) and p.grad is not None:
-                self._binding.publish(p)
+        self._binding.publish_new()
         return loss
 
     def _stepper(self) -> Stepper:

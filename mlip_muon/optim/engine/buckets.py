@@ -100,7 +100,7 @@ class Buckets:
             targets[sources] = torch.arange(len(sources), device="cpu")
             self.sources.append(sources.to(device))
             self.targets.append(targets[:-1].to(device))
-            self.sizes.append([math.prod(segment.shape) for segment in own])
+            self.sizes.append([math.prod(segment.shape) // lane.run for segment in own])
             offsets.append(offsets[-1] + len(sources))
 
         # The first run of each block among those of all lanes, and the one past its last.
@@ -161,7 +161,7 @@ class Buckets:
     def gather(self, vector: Tensor) -> list[Tensor]:
         """One new [count, rows, cols] for each bucket."""
         moved = [
-            iter(lane.runs(vector).index_select(0, sources).view(-1).split(sizes))
+            iter(lane.runs(vector).index_select(0, sources).split_with_sizes(sizes))
             for lane, sources, sizes in zip(self.flat.lanes, self.sources, self.sizes, strict=True)
         ]
         batches = []
@@ -179,10 +179,11 @@ class Buckets:
         parts: list[list[Tensor]] = [[] for _ in self.flat.lanes]
         for batch, bucket in zip(batches, self.buckets, strict=True):
             for segment in bucket.segments:
-                parts[segment.lane].append(segment.within(batch).flatten())
+                parts[segment.lane].append(
+                    segment.within(batch).reshape(-1, self._run(segment.lane))
+                )
         for lane, own, targets in zip(self.flat.lanes, parts, self.targets, strict=True):
-            moved = _joined(own).view(-1, lane.run)
-            torch.index_select(moved, 0, targets, out=lane.runs(vector)[:-1])
+            torch.index_select(_joined(own), 0, targets, out=lane.runs(vector)[:-1])
 
     def per_block(self, value: Callable[[Member], float], like: Tensor) -> Tensor:
         """[blocks, 1, 1], in the order of the buckets."""

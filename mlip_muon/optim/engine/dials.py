@@ -51,6 +51,7 @@ class Dials:
         self._table = self._settings.new_zeros(len(self.names), len(rows))
         self._clock, self._masked, _ = self._table.split([len(CLOCK), len(options) + 1, 2])
         self._lines = dict(zip(self.names, self._table, strict=True))
+        self._counts, self._outcome = self._table[:2], self._table[-3:-1]  # taken, and refused
         self._ones = self._settings.unbind()[-1]
         self.now = self._table.unbind(1)
         self.clocks = [dict(zip(CLOCK, x, strict=False)) for x in self.now[: len(clocks)]]
@@ -98,8 +99,7 @@ class Dials:
     def end(self) -> None:
         """Count the step."""
         line = self._lines
-        line["steps"].add_(line["taken"])
-        line["skipped"].add_(line["refused"])
+        self._counts.add_(self._outcome)
         line["rate_in_use"].lerp_(line["rate"], line["taken"])
         if self._anneals:
             line["travel"].addcmul_(line["lr"], line["lr"] * line["anneal"].sign())

@@ -21,7 +21,7 @@ Gradients = list[Tensor | None]
 
 
 class Driver:
-    """A step is `load`, `advance` and `write`. `ok` is a boolean scalar on the device; where it
+    """A step is `load`, `begin`, `advance` and `write`. Where `ok`, a scalar on the device,
     is false, weights and state keep their bits.
 
     Attributes:
@@ -51,6 +51,7 @@ class Driver:
         self.flat = Flat(entries)
         self.vector = self._weights()
         self.views = self.flat.views(self.vector)
+        self._bits = self.vector.view(torch.int32)
         self.state: list[dict[str, Tensor]] = [{} for _ in params]
         if rule.entries:
             self.entry_state = rule.entries.init(self.vector, self.options)
@@ -105,7 +106,7 @@ class Driver:
         return self._with_elements(self.buckets.gather(vector))
 
     def _by_bucket(self, values: Tensor) -> Sequence[Tensor]:
-        return self._with_elements(values.split(self.buckets.counts))
+        return self._with_elements(values.split_with_sizes(self.buckets.counts))
 
     def load(self, grads: Gradients) -> Sequence[Tensor]:
         """Take the gradients, and return scalars that are finite only if they can be used."""
@@ -125,10 +126,16 @@ class Driver:
         idle = (state for state, grad in zip(self.state, grads, strict=True) if grad is None)
         return [tensor for state in idle for tensor in state.values()]
 
+    def begin(self, now: Tensor, ok: Tensor) -> None:
+        """Take the step's row of the dials. In a skipped step, the gradient becomes zero."""
+        self.now.copy_(now)
+        # As integers, NaN times 0 is 0. On a CPU this is far faster than a masked fill.
+        self._bits.mul_(ok.to(self.device))
+
     def advance(self) -> None:
         """The mathematics, on tensors alone. This is the part that is compiled."""
         rule = self.rule
-        grad = self.vector.nan_to_num_().mul_(self.taken)  # on a CPU, far faster than a masked fill
+        grad = self.vector
         # An element that the batch lacks has a zero block. Its fading momentum, once normalised,
         # would go on taking steps of full size.
         active = self.buckets.is_nonzero(grad).to(grad.dtype) if rule.blocks else grad
@@ -146,11 +153,12 @@ class Driver:
             zip(*[self._gather(vector) for vector in vectors], strict=True),
             self.block_states,
             self._by_bucket(active),
-            self._by_bucket(active * self.scales * self.rate),
+            self._by_bucket((active * self.scales).mul_(self.rate)),
             strict=True,
         ):
             direction = self._run(rule.blocks, inputs, state, Step(self.count, mask, self.rate))
-            changes.append(direction.to(grad.dtype).mul_(factor).flatten(0, -3))
+            change = direction.to(grad.dtype).mul_(factor)
+            changes.append(change.flatten(0, 1) if rule.by_element else change)
         self.buckets.scatter(changes, self.vector)
 
     def _run(self, stage: Stage, inputs: Sequence[Tensor], state: Any, step: Step) -> Any:

@@ -151,7 +151,8 @@ class Stepper:
                 sizes += (
                     found if is_here or not found else [torch.stack([*found]).sum().to(self.device)]
                 )
-            ok = torch.stack(sizes).mul_(0).sum() == 0  # `isfinite` is five calls
+            stacked = torch.stack(sizes)
+            ok = (stacked - stacked).any().logical_not_()  # `isfinite` takes more calls
             if self.dials.linked:
                 ok &= self.dials.are_sound()
             for skip in skips:
@@ -165,7 +166,7 @@ class Stepper:
             idle = [tensor for _, driver, grads in batched for tensor in driver.idle_state(grads)]
             kept = _torch.clone_all(idle) if idle else []
             for row, x, _ in batched:
-                x.now.copy_(self.dials.now[row])
+                x.begin(self.dials.now[row], ok)
             self._advance([driver for _, driver, _ in batched])
             for row, driver, grads in work:
                 section = self.sections[row]

@@ -191,7 +191,7 @@ def direction(grad: Tensor, state: State, step: Step, options: AutoOptions) -> t
     state.momentum.lerp_(grad, active - active * momentum)
 
     root = state.second.sqrt().unsqueeze(1)
-    root.div_(root.amax((2, 3), keepdim=True).add_(TINY))
+    root.div_(root.amax((2, 3), keepdim=True).clamp_min_(TINY))
     factor = root.add_(recipe.floor).log_().mul_(-2 * recipe.power).exp_()
     left, right = state.left_basis, state.right_basis
     ahead = grad.lerp_(state.momentum, momentum)
@@ -199,7 +199,7 @@ def direction(grad: Tensor, state: State, step: Step, options: AutoOptions) -> t
 
     share = (t / recipe.warmup).clamp_max_(1) * recipe.step / (1 + recipe.anneal * state.travel)
     state.travel.addcmul_(active, (share * step.rate).square_())
-    update.div_(_length(update).add_(TINY)).mul_(share * state.size)
+    update.div_(_length(update).clamp_min_(TINY)).mul_(share * state.size)
     return _right(_left(left, update), _transposed(right)), state
 
 

@@ -45,8 +45,10 @@ def iterate(covariance: Tensor, basis: Tensor, second: Tensor, axis: int) -> tup
     values = (basis * product).sum(1).clamp(min=0)
     order = values.argsort(dim=1, descending=True, stable=True)
     shifted = product.div_(values.amax(1).view(-1, 1, 1) + TINY).add_(basis, alpha=SHIFT)
-    found, is_sound = orthonormalize(_sorted(shifted, order, 2))
-    return torch.where(is_sound, found, _sorted(basis, order, 2)), _sorted(second, order, axis)
+    columns = order.unsqueeze(1).expand_as(basis)
+    found, is_sound = orthonormalize(shifted.gather(2, columns))
+    second = second.gather(axis, order.unsqueeze(3 - axis).expand_as(second))
+    return torch.where(is_sound, found, basis.gather(2, columns)), second
 
 
 def orthonormalize(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -61,10 +63,5 @@ def orthonormalize(x: Tensor) -> tuple[Tensor, Tensor]:
         lower, failed = torch.linalg.cholesky_ex(torch.bmm(q.mT, q))
         q = torch.linalg.solve_triangular(lower, q.mT, upper=False).mT
     q = q.to(x.dtype)
-    stretch = (q.square().sum(1) - 1).abs().amax(1)
-    return q, ((failed == 0) & (stretch < 1e-2)).view(-1, 1, 1)
-
-
-def _sorted(x: Tensor, order: Tensor, axis: int) -> Tensor:
-    """The rows (axis 1) or columns (axis 2) of each matrix in its `order`, [count, size]."""
-    return x.gather(axis, order.unsqueeze(3 - axis).expand_as(x))
+    stretch = (q * q).sum(1).log_().abs_().amax(1).add_(failed)  # 0 if all went well
+    return q, (stretch < 1e-2).view(-1, 1, 1)

@@ -78,7 +78,7 @@ def orthogonalize(
     wide = matrices.mT if tall else matrices
     batch = wide.reshape(-1, *wide.shape[-2:]).to(torch.promote_types(wide.dtype, torch.float32))
     with _torch.full_precision(matrices.device):
-        result = polar_factor(batch, options).view(wide.shape)
+        result = polar_factor(batch.clone(), options).view(wide.shape)
     return (result.mT if tall else result).to(matrices.dtype)
 
 
@@ -107,11 +107,15 @@ def has_native_bfloat16(device: torch.device) -> bool:
 
 
 def polar_factor(x: Tensor, options: Iteration) -> Tensor:
-    """[batch, rows, cols] with rows ≤ cols -> the same shape, in `precision`. Padding is exact."""
+    """[batch, rows, cols] with rows ≤ cols -> the same shape, in `precision`.
+
+    `x` is overwritten. Zero padding does not change the result.
+    """
     quintics = schedule(options.coefficients, options.ns_steps)
     dtype = working_dtype(options.precision, x.dtype, x.device)
     # The largest entry goes first: the squares in a norm would overflow or vanish.
-    x = x / x.abs().amax((1, 2), keepdim=True).clamp_min_(torch.finfo(x.dtype).tiny)
+    largest = torch.maximum(x.amax((1, 2), keepdim=True), x.amin((1, 2), keepdim=True).neg_())
+    x = x.div_(largest.clamp_min_(torch.finfo(x.dtype).tiny))
     x = x.div_(torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_min_(1e-30)).to(dtype)
     if dtype == torch.bfloat16 or x.shape[2] <= GRAM_ASPECT * x.shape[1]:
         for a, b, c in quintics:

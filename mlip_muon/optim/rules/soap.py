@@ -77,14 +77,16 @@ def direction(
         state.right_covariance.lerp_(torch.bmm(grad.mT, grad), share)
 
     root = state.second.sqrt()
-    unit = step.active / root.amax((1, 2), keepdim=True).add_(TINY)
+    unit = step.active / root.amax((1, 2), keepdim=True).clamp_min_(TINY)
     floor = max(options.eps, TINY**0.5)  # so that no power of it overflows
     # On a CPU, `pow` takes twice as long as this.
     factor = root.mul_(unit).add_(floor).log_().mul_(-2 * options.power).exp_()
     update = rotate_back(rotate(ahead.mul_(unit), *bases).mul_(factor), *bases)
     if options.orthogonalize:
         update = newton_schulz.polar_factor(update, newton_schulz.Iteration()).to(grad.dtype)
-    return update.div_(torch.linalg.vector_norm(update, dim=(1, 2), keepdim=True).add_(TINY)), state
+    return update.div_(
+        torch.linalg.vector_norm(update, dim=(1, 2), keepdim=True).clamp_min_(TINY)
+    ), state
 
 
 SOAP = Rule(
