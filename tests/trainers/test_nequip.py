@@ -7,7 +7,7 @@ import ase.io
 import pytest
 import torch
 
-from mlip_muon import SOAP, Auto, Muon, make_plan
+from mlip_muon import SOAP, Auto, Muon, make_plan, param_groups
 from mlip_muon import nequip as ours
 from mlip_muon.optim.structure.plan import Entry
 from tests.conftest import ROOT
@@ -122,7 +122,8 @@ def test_train_stop_resume_and_package(tmp_path, name):
     assert second["mlip_muon"]["skipped"] == 0
     command("nequip-package", "build", "second/last.ckpt", "model.nequip.zip", cwd=tmp_path)
     packaged = nequip_model.ModelFromPackage(str(tmp_path / "model.nequip.zip"))
-    found = sorted(entry.describe_blocks() for entry in make_plan(packaged, exclude=["readout"]))
+    groups = param_groups(packaged, exclude=["edge_readout"] if name == "allegro" else None)
+    found = sorted(entry.describe_blocks() for entry in Auto(groups).plan)
     stored = [Entry.from_plain(e) for group in second["param_groups"] for e in group["plan"]]
     assert found == sorted(entry.describe_blocks() for entry in stored)
 
