@@ -19,13 +19,10 @@ def _optimizer(
     model: nn.Module, options: dict[str, Any], own: argparse.Namespace
 ) -> BlockOptimizer:
     """MACE's groups, each split into its matrices and the rest, which keep its rate and decay."""
-    include = (
-        [{"type": "FullyConnectedTensorProduct"}]
-        if own.matrix_skip_tp and own.matrix_rule != "auto"
-        else None
-    )
-    routes = {x.parameter: x for x in route(model, include)}
     groups, is_auto = [], own.matrix_rule == "auto"
+    is_asked = own.matrix_skip_tp and not is_auto  # Auto takes it anyway
+    include = [{"type": "FullyConnectedTensorProduct"}] if is_asked else None
+    routes = {x.parameter: x for x in route(model, include)}
     if is_auto and not options["lr"] > 0:
         raise ValueError(f"--lr is {options['lr']}. Leave it out, or give a positive rate.")
     for group in options["params"]:

@@ -70,9 +70,8 @@ class Defaults(NamedTuple):
         shared, either = group.pop("shared", {}), {*self.matrix, *ADAMW.options.declared()}
         group = {k: v for k, v in shared.items() if k in defaults or k not in either} | group
         options = dict(defaults)
-        for layer in (
-            (self.rest, group) if rule.name == self.rest.get("rule", "adamw") else (group,)
-        ):
+        is_for_the_rest = rule.name == self.rest.get("rule", ADAMW.name)
+        for layer in (self.rest, group) if is_for_the_rest else (group,):
             if "lr" in layer and rule is not self.rule:  # its own, which follows no other
                 options |= {"lr_ratio": 1.0} | ({"anneal": 0.0} if "anneal" in options else {})
             options |= layer

@@ -138,7 +138,8 @@ class Driver:
         grad = self.vector
         # An element that the batch lacks has a zero block. Its fading momentum, once normalised,
         # would go on taking steps of full size.
-        active = self.buckets.is_nonzero(grad).to(grad.dtype) if rule.blocks else grad
+        if rule.blocks:
+            active = self.buckets.is_nonzero(grad).to(grad.dtype)
         if rule.coupled:
             grad.addcmul_(self.weights, self.decay)
         vectors = (grad,)
