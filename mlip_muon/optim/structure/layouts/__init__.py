@@ -1,5 +1,14 @@
 """What the parameters of each kind of module are. A new layer needs one function here."""
 
-from mlip_muon.optim.structure.layouts import cuequivariance, e3nn, mace, nequip, own, torch
-
-__all__ = ["cuequivariance", "e3nn", "mace", "nequip", "own", "torch"]
+from mlip_muon.optim.structure.layouts import (  # noqa: F401  (importing them registers them)
+    chgnet,
+    cuequivariance,
+    e3nn,
+    fairchem,
+    mace,
+    mattersim,
+    nequip,
+    own,
+    sevennet,
+    torch,
+)

@@ -7,8 +7,11 @@ from typing import Any
 from mlip_muon.optim.structure.blocks import Block, join
 from mlip_muon.optim.structure.layouts.registry import (
     BIAS,
+    NORM,
+    Embedding,
     Layout,
     layout_of,
+    layouts_of,
     no_matrices,
 )
 
@@ -44,6 +47,14 @@ def irreps_linear(module: Any) -> dict[str, Layout]:
     return {"weight": Layout("equivariant linear map", join(paths)), "bias": BIAS}
 
 
+def element_table(linear: Any) -> Layout:
+    """Of a `Linear` whose input is a one-hot. Its pieces lie one under the other."""
+    blocks = layouts_of(linear)["weight"].blocks
+    if len(blocks) > 1 and all(block.corner[0] and not block.corner[1] for block in blocks[1:]):
+        blocks = [Block.dense(sum(block.shape[1] for block in blocks), blocks[0].shape[2])]
+    return Embedding("embedding", blocks, on_request=True)
+
+
 def self_connection(paths: Sequence[tuple[Any, Any, Sequence[int]]]) -> dict[str, Layout]:
     """From (input, output, shape) of weights that are stored (input, element, output)."""
     placed, offset = [], 0
@@ -71,4 +82,4 @@ def input_output_layers(module: Any) -> dict[str, Layout]:
     } | {"bias": BIAS}
 
 
-no_matrices(Layout("normalisation gain or bias", decay=False), "e3nn.nn.BatchNorm")
+no_matrices(NORM, "e3nn.nn.BatchNorm")

@@ -10,7 +10,7 @@ from mlip_muon.optim.structure.parameters import names_match, type_name, type_na
 
 # The version of the default routing. A layout that changes a plan raises it, and is registered
 # with `since=` beside the one that it replaces, so that stored states keep their plan.
-ROUTING = 2
+ROUTING = 3
 
 
 class Layout(NamedTuple):
@@ -41,6 +41,9 @@ LayoutFunction = Callable[[Any], Mapping[str, Layout]]
 _REGISTRY: list[tuple[str, LayoutFunction, int]] = []  # the class, its function, since when
 
 BIAS = Layout("bias", decay=False)
+NORM = Layout("normalisation gain or bias", decay=False)
+SHIFT = Layout("per-element shift or scale", decay=False)
+BASIS = Layout("frequencies of a basis", decay=False)
 
 
 def register_layout(cls: type | str, function: LayoutFunction) -> None:
@@ -71,5 +74,7 @@ def layout_of(*classes: str, since: int = 1) -> Callable[[LayoutFunction], Layou
     return register
 
 
-def no_matrices(layout: Layout, *classes: str) -> None:
-    layout_of(*classes)(lambda module: {name: layout for name, _ in module.named_parameters()})
+def no_matrices(layout: Layout, *classes: str, since: int = 1) -> None:
+    layout_of(*classes, since=since)(
+        lambda module: {name: layout for name, _ in module.named_parameters()}
+    )

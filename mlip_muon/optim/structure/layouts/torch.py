@@ -6,6 +6,7 @@ from mlip_muon.optim._torch import BATCH_NORMS
 from mlip_muon.optim.structure.blocks import Block
 from mlip_muon.optim.structure.layouts.registry import (
     BIAS,
+    NORM,
     Embedding,
     Layout,
     layout_of,
@@ -37,7 +38,7 @@ def _attention(module: Any) -> dict[str, Layout]:
 
 
 no_matrices(
-    Layout("normalisation gain or bias", decay=False),
+    NORM,
     *(f"torch.nn.{name}" for name in ("LayerNorm", "RMSNorm", "GroupNorm")),
     BATCH_NORMS,
 )
