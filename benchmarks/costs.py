@@ -55,23 +55,27 @@ def held_bytes(owner: object, params: Iterable[Tensor]) -> int:
     return sum(sizes.values())
 
 
-def floor(optimizer: torch.optim.Optimizer) -> Callable[[], None]:
-    """The matrix products of the optimizer's step alone, and one pass over its memory."""
+def floor(optimizer: torch.optim.Optimizer, steps: int = 1) -> Callable[[], None]:
+    """The matrix products of so many steps alone, and for each one pass over the memory."""
     products: list[Any] = []
+    operands: dict[Any, tuple[Tensor, Tensor]] = {}
 
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(
             self, func: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
             if func in PRODUCTS:
-                products.append(args[-2:])
+                a, b = args[-2:]
+                products.append(key := (a.shape, b.shape, b.stride(), a.dtype))
+                operands.setdefault(key, (a, b))
             return func(*args, **(kwargs or {}))
 
     with Recorder():
-        optimizer.step()
+        for _ in range(steps):
+            optimizer.step()
     # Operands of one shape are shared, so that they are in the cache as the step's own are.
-    operands = {(a.shape, b.shape, b.stride()): (a, b, torch.bmm(a, b)) for a, b in products}
-    calls = [operands[a.shape, b.shape, b.stride()] for a, b in products]
+    by_key = {key: (a, b, torch.bmm(a, b)) for key, (a, b) in operands.items()}
+    calls = [by_key[key] for key in products]
     params = [p for group in optimizer.param_groups for p in group["params"]]
     weights, grads = [p.detach() for p in params], [p.grad for p in params]
     state = [x for p in params for x in optimizer.state[p].values() if x.ndim]
@@ -79,7 +83,8 @@ def floor(optimizer: torch.optim.Optimizer) -> Callable[[], None]:
     def step() -> None:
         for a, b, out in calls:
             torch.bmm(a, b, out=out)
-        torch._foreach_add_(weights, grads, alpha=1e-9)
-        torch._foreach_neg_(state)
+        for _ in range(steps):
+            torch._foreach_add_(weights, grads, alpha=1e-9)
+            torch._foreach_neg_(state)
 
     return step

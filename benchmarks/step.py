@@ -14,11 +14,15 @@ from torch import Tensor, nn
 
 from benchmarks import costs, peers
 from benchmarks.timing import interleaved, print_row, seconds, set_up
-from mlip_muon import SOAP, Muon
+from mlip_muon import SOAP, Auto, Muon
+from mlip_muon.optim.rules.recipes import AutoOptions
 from mlip_muon.optim.structure.blocks import matrices
 
 Groups = list[dict[str, Any]]
 MODELS = ("parity", "S", "M", "L", "XL", "allegro")
+OPTIONAL = ("heavyball", "deepmd", "pytorch_optimizer")
+SOAPS = ("heavyball-soap", "pytorch_optimizer-soap")
+COMPARISONS = {"ours": ("nequip-float32",), "auto": SOAPS, "auto-compiled": SOAPS}
 
 
 def groups_of(name: str) -> Groups:
@@ -82,6 +86,26 @@ def deepmd_muon(groups: Groups) -> list[Any]:
     return on_matrices(partial(module.HybridMuonOptimizer, magma_muon=False), groups)
 
 
+def heavyball_soap(groups: Groups) -> list[Any]:
+    import heavyball
+
+    make = partial(heavyball.SOAP, consume_grad=False, precondition_frequency=AutoOptions.refresh)
+    return list(map(peers.uncompiled, on_matrices(make, groups)))
+
+
+def pytorch_optimizer_soap(groups: Groups) -> list[Any]:
+    import pytorch_optimizer
+
+    make = partial(pytorch_optimizer.SOAP, precondition_frequency=AutoOptions.refresh)
+    return on_matrices(make, groups)
+
+
+def auto(groups: Groups, compile: bool = False) -> list[Any]:
+    """On the same blocks as the others, and with the same AdamW for the rest."""
+    rest = torch.optim.AdamW(groups[1]["params"], fused=True)
+    return [Auto(groups[:1], compile=compile), rest]
+
+
 CONTENDERS: dict[str, Callable[[Groups], list[Any]]] = {
     "nequip": nequip_muon,
     "nequip-float32": lambda groups: [peers.in_float32(*nequip_muon(groups))],
@@ -94,6 +118,10 @@ CONTENDERS: dict[str, Callable[[Groups], list[Any]]] = {
     ],
     "ours": lambda groups: [Muon(groups)],
     "ours-compiled": lambda groups: [Muon(groups, compile=True)],
+    "auto": auto,
+    "auto-compiled": partial(auto, compile=True),
+    "heavyball-soap": heavyball_soap,
+    "pytorch_optimizer-soap": pytorch_optimizer_soap,
     "soap": lambda groups: [SOAP(groups)],
     "soap-orthogonal": lambda groups: [SOAP(groups, orthogonalize=True)],
 }
@@ -110,7 +138,8 @@ def measure(model: str, options: argparse.Namespace) -> dict[str, float]:
         optimizers = CONTENDERS[name](fresh())
         steps[name] = step = lambda all=optimizers: [optimizer.step() for optimizer in all]
         first = seconds(step)
-        calls[name] = optimizers[0].param_groups[0].get("refresh", 1)  # a whole period of SOAP's
+        calls[name] = optimizers[0].param_groups[0].get("refresh", 1)  # a whole period
+        calls[name] = AutoOptions.refresh if name.endswith("-soap") else calls[name]
         for _ in range(calls[name] if calls[name] > 1 else 0):
             step()
         kernels, peak = costs.kernels_and_peak(step, device.type == "cuda")
@@ -135,18 +164,19 @@ def main() -> None:
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--rounds", type=int, default=9)
     options = set_up(parser)
-    for name in "heavyball", "heavyball-eager", "deepmd":
-        if name in options.contenders and importlib.util.find_spec(name.split("-")[0]) is None:
+    for name in [x for x in options.contenders if x.startswith(OPTIONAL)]:
+        if importlib.util.find_spec(name.split("-")[0]) is None:
             print(f"{name} is not installed, and is left out. See docs/benchmarks.md.")
             options.contenders.remove(name)
     print_row("model", "blocks", "optimizer", "ms", "kernels", "peak MiB", "first step, s")
     results = [measure(model, options) for model in options.models]
-    for name in "ours", "ours-compiled":
-        if {name, "nequip"} <= set(options.contenders):
-            ratios = [times["nequip"] / times[name] for times in results]
-            mean = statistics.geometric_mean(ratios)
+    for ours, theirs in COMPARISONS.items():
+        theirs = [name for name in theirs if name in options.contenders]
+        if ours in options.contenders and theirs:
+            ratios = [min(times[name] for name in theirs) / times[ours] for times in results]
             print(
-                f"{name}: {mean:.1f}× NequIP's speed (geometric mean), at least {min(ratios):.1f}×"
+                f"{ours}: {statistics.geometric_mean(ratios):.1f}× the speed of the fastest of "
+                f"{', '.join(theirs)} (geometric mean), and at least {min(ratios):.1f}×"
             )
 
 

@@ -12,6 +12,7 @@ from ase import Atoms
 
 from benchmarks import peers
 from benchmarks.timing import interleaved, print_row, seconds, set_up
+from mlip_muon import Auto
 from mlip_muon.data import Dataset, statistics
 from mlip_muon.potential import Potential
 from mlip_muon.training import TrainConfig
@@ -20,7 +21,7 @@ from mlip_muon.training.loop import Trainer, make_optimizer
 from mlip_muon.training.objective import Objective
 from scripts import make_demo_data
 
-BATCHES = 6
+BATCHES = 10  # whole periods of the refreshes
 Step = Callable[[], object]
 
 
@@ -42,7 +43,7 @@ def ours(
 def nequip(
     frames: list[Atoms], batches: list[np.ndarray], config: TrainConfig, device: torch.device
 ) -> tuple[Step, Step]:
-    """NequIP at its quickest: batches ready on the device, fused AdamW, and no Lightning."""
+    """NequIP at its quickest: batches ready on the device, and no Lightning."""
     elements = sorted({int(z) for atoms in frames for z in atoms.numbers})
     mode = "compile" if config.compile else "eager"
     model = peers.timing_peer(config.model, elements, compile_mode=mode).to(device).train()
@@ -51,6 +52,8 @@ def nequip(
     ]
     upcoming = cycle([{key: x.to(device) for key, x in batch.items()} for batch in ready])
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+    if config.optimizer == "auto":
+        optimizer = Auto(model, 1e-4)
 
     def step() -> None:
         batch = next(upcoming)
@@ -70,6 +73,8 @@ def main() -> None:
     parser.add_argument(
         "--modes", nargs="+", choices=["eager", "compiled"], default=["eager", "compiled"]
     )
+    parser.add_argument("--rules", nargs="+", default=["auto", "muon", "soap"])
+    parser.add_argument("--nequip-rules", nargs="*", choices=["adamw", "auto"], default=["adamw"])
     parser.add_argument("--rounds", type=int, default=7)
     options = set_up(parser)
     count, config = BATCHES * options.batch_size, TrainConfig(lr=1e-4)
@@ -84,8 +89,11 @@ def main() -> None:
     contenders = {}
     for mode in options.modes:
         config = replace(config, compile=mode == "compiled")
-        contenders[f"NequIP, {mode}"] = nequip(frames, batches, config, options.device)
-        for rule in "muon", "soap":
+        for rule in options.nequip_rules:
+            contenders[f"NequIP, {rule}, {mode}"] = nequip(
+                frames, batches, replace(config, optimizer=rule), options.device
+            )
+        for rule in options.rules:
             contenders[f"ours, {rule}, {mode}"] = ours(
                 dataset, batches, replace(config, optimizer=rule), options.device
             )
@@ -102,7 +110,7 @@ def main() -> None:
     for name in contenders:
         time = timings[name].median
         loading = f"{timings['loading'].median / time:.1%}" if name.startswith("ours") else "-"
-        share = f"{timings[f'{name} alone'].median / time:.0%}"
+        share = f"{timings[f'{name} alone'].median / time:.1%}"
         print_row(name, timings[name], f"{atoms / time:.0f}", share, loading, f"{first[name]:.0f}")
 
 

@@ -60,9 +60,8 @@ class PotentialCalculator(Calculator):
                 choose_device(header["device"]),
                 getattr(torch, header["dtype"]),
             )
-            moved = (
-                device not in (None, "auto") and choose_device(str(device)).type != self.device.type
-            )
+            asked = self.device if device in (None, "auto") else choose_device(str(device))
+            moved = asked not in (self.device, torch.device(self.device.type))
             if compile or moved or dtype not in (None, header["dtype"]):
                 raise InputError(
                     f"{model} is fixed to {header['dtype']} on {header['device']}. To change the "

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 
 import pytest
 import torch
@@ -203,3 +204,39 @@ def test_a_fake_gpu_is_never_read_and_gets_no_more_kernels_for_more_blocks(
     assert counts[0] == counts[1] and "bmm.default" in counts[0]
     assert ("linalg_cholesky_ex.default" in counts[0]) == (cls is not Muon)
     assert not any(x in name for name in counts[0] for x in ("local_scalar", "_qr", "index_add"))
+
+
+def test_batches_for_a_gpu_are_pinned_read_ahead_and_copied_without_blocking(monkeypatch):
+    from mlip_muon.training.feed import feed
+
+    events, second = [], threading.Event()
+
+    def load(batch):
+        if batch == 1:
+            second.set()
+        return (torch.tensor(batch),), torch.tensor(-batch)
+
+    def to(x, device, non_blocking):
+        events.append((x.pinned, device.index, non_blocking))
+        return x
+
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda x: setattr(x, "pinned", True) or x)
+    monkeypatch.setattr(torch.Tensor, "to", to)
+    batches = feed(load, [0, 1, 2], torch.device("cuda:1"))
+    first = next(batches)
+    assert second.wait(30)
+    assert [first, *batches] == [((k,), -k) for k in range(3)]
+    assert events == [(True, 1, True)] * 6
+
+
+def test_the_errors_of_a_batch_are_summed_without_a_wait():
+    from mlip_muon.data import Dataset, statistics
+    from mlip_muon.potential import ModelConfig, Potential
+    from mlip_muon.training.metrics import error_sums
+
+    dataset = Dataset(emt_frames(3), 4.0)
+    graph, labels = dataset.batch([0, 1, 2])
+    prediction = Potential(ModelConfig(4.0, width=2), *statistics(dataset)).eval()(graph)
+    on_meta = (x._make(y.to("meta") for y in x) for x in (prediction, graph, labels))
+    assert error_sums([tuple(on_meta)] * 2).is_meta  # reading a value back would raise

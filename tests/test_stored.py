@@ -42,15 +42,17 @@ def assert_predicts_as_stored(model, folder):
 
 
 @pytest.mark.parametrize(
-    ("version", "name"), [*product("1234", ["muon", "sgd", "soap"]), ("4", "auto")]
+    ("version", "name"),
+    [*product("12345", ["muon", "sgd", "soap"]), *product("45", ["auto"]), ("5", "tuning")],
 )
 def test_an_optimizer_state_takes_the_same_next_step(version, name):
     stored, model = load(FIRST.with_name(version) / f"{name}.pt"), zoo(torch.float64)
     cls = {"muon": Muon, "sgd": partial(Muon, adam={"rule": "sgd"}), "soap": SOAP, "auto": Auto}
-    optimizer = cls[name](model)
+    optimizer = cls.get(name, Auto)(model)
     model.load_state_dict(stored["before"])
     optimizer.load_state_dict(stored["optimizer"])
-    assert_same(optimizer.state_dict()["state"], stored["optimizer"]["state"])
+    if (version, name) != ("4", "auto"):  # which is rotated as it loads
+        assert_same(optimizer.state_dict()["state"], stored["optimizer"]["state"])
     for key, p in model.named_parameters():
         p.grad = stored["grads"][key]
     optimizer.step()

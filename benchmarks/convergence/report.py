@@ -45,7 +45,7 @@ def error(result: Result) -> str:
     return number(result.mean("test")) + spread + (f" ({tuning})" if job.optimizer in PEERS else "")
 
 
-def _share(value: float) -> str:
+def share(value: float) -> str:
     return "-" if math.isnan(value) else "never" if math.isinf(value) else f"1/{1 / value:.1f}"
 
 
@@ -66,9 +66,9 @@ def tables(outcomes: dict[str, Outcome]) -> None:
     table(["case", *names], rows)
 
     columns = {
-        "steps to AdamW's": (lambda x: x.steps["adamw"], _share),
-        "time to AdamW's": (Outcome.time, _share),
-        "steps to the best peer's": (lambda x: x.steps["best"], _share),
+        "steps to AdamW's": (lambda x: x.steps["adamw"], share),
+        "time to AdamW's": (Outcome.time, share),
+        "steps to the best peer's": (lambda x: x.steps["best"], share),
         "error / AdamW's": (lambda x: x.against("adamw"), "{:.2f}".format),
         "error / best peer's": (lambda x: x.against(*PEERS), "{:.2f}".format),
         "error / SOAP's": (lambda x: x.against("soap"), "{:.2f}".format),

@@ -1,9 +1,6 @@
 """Runs, remembered in a file, so that a search resumes and a peer's run is made once."""
 
-import json
-import sys
-import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -11,29 +8,25 @@ import torch
 
 from benchmarks.convergence.cases import CASES, Job
 from benchmarks.convergence.their_trainers import COMMANDS
+from benchmarks.records import Records, recipe
 from benchmarks.timing import interleaved
-from mlip_muon.optim.rules import auto
 
 RECORDS = Path(__file__).with_name("runs.jsonl")
 ROUNDS, STEPS = 5, 10  # for timing; a turn has whole periods of Auto's refresh
-
-# A change of Auto's constants or defaults outdates its rows, and no others.
-RECIPE = zlib.crc32(repr((auto.RECIPES[max(auto.RECIPES)], auto.AutoOptions.defaults())).encode())
 
 
 class Runs:
     """`runs(job)` trains, unless the file already holds the result. Processes may share it."""
 
     def __init__(self, path: Path, data: Path, device: torch.device) -> None:
-        self.path, self.data, self.device = path, data, device
-        path.touch()
+        self.records, self.data, self.device = Records(path), data, device
         self._trainers: dict[str, Any] = {}
 
     def __call__(self, job: Job, marks: Collection[int] = ()) -> dict[str, Any]:
-        return self._remembered(_key(job), lambda: self.trainer(job.case).train(job, marks))
+        return self.records.get(_key(job), lambda: self.trainer(job.case).train(job, marks))
 
     def has(self, job: Job) -> bool:
-        return self._find(_key(job)) is not None
+        return self.records.find(_key(job)) is not None
 
     def timing(self, case: str) -> dict[str, float]:
         """Seconds for a training step. The optimizers take turns, since speed drifts."""
@@ -48,7 +41,7 @@ class Runs:
             found = {name: round(timing.median, 5) for name, timing in timings.items()}
             return {"timing": found | {"compile": round(trainer.compile_seconds, 1)}}
 
-        return self._remembered({"timed": case, "recipe": RECIPE}, measure)["timing"]
+        return self.records.get({"timed": case, "recipe": recipe()}, measure)["timing"]
 
     def trainer(self, name: str) -> Any:
         if name not in self._trainers:
@@ -58,19 +51,6 @@ class Runs:
             self._trainers[name] = cls(CASES[name], self.data, self.device)
         return self._trainers[name]
 
-    def _find(self, key: dict[str, Any]) -> dict[str, Any] | None:
-        rows = map(json.loads, self.path.read_text().splitlines())
-        return next((row for row in rows if key.items() <= row.items()), None)
-
-    def _remembered(self, key: dict[str, Any], measure: Callable[[], dict]) -> dict[str, Any]:
-        if row := self._find(key):
-            return row
-        line = json.dumps(key | measure())
-        with self.path.open("a") as file:
-            print(line, file=file)
-        print(line, file=sys.stderr, flush=True)
-        return json.loads(line)
-
 
 def _key(job: Job) -> dict[str, Any]:
-    return job._asdict() | ({"recipe": RECIPE} if job.optimizer == "auto" else {})
+    return job._asdict() | ({"recipe": recipe()} if job.optimizer == "auto" else {})

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from mlip_muon.nn.irreps import Irreps
 from mlip_muon.nn.slices import WeightSlice, weight_slices
 
+FEW_ELEMENTS = 8  # up to which one product for all beats a copy of its matrix for each atom
+
 
 class IrrepsLinear(nn.Module):
     """Mixes the channels of equal irreps, with the weights and outputs of e3nn's `o3.Linear`.
@@ -126,6 +128,10 @@ class ElementLinear(nn.Module):
         outputs = []
         weights = self.weight.split(self.sizes)
         for x, weight, (i, e, o) in zip(inputs, weights, self.shapes, strict=False):
-            candidates = (x @ (weight.view(i, e * o) * i**-0.5)).unflatten(-1, (e, o))
-            outputs.append((candidates * one_hot[:, None, :, None]).sum(2))
+            if e > FEW_ELEMENTS:
+                own = weight.view(i, e, o).transpose(0, 1).index_select(0, one_hot.argmax(1))
+                outputs.append(torch.bmm(x * i**-0.5, own))
+            else:
+                candidates = (x @ (weight.view(i, e * o) * i**-0.5)).unflatten(-1, (e, o))
+                outputs.append((candidates * one_hot[:, None, :, None]).sum(2))
         return outputs

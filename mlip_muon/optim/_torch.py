@@ -52,6 +52,26 @@ def is_sharded(p: Tensor) -> bool:
     return any(hasattr(p, name) for name in ("placements", "local_shards", "_fsdp_flattened"))
 
 
+def shard_place(p: Any) -> tuple[int, int] | None:
+    """Which of how many shards this is, if `fully_shard` has cut the first axis and no other."""
+    axes = [k for k, x in enumerate(getattr(p, "placements", ())) if not x.is_replicate()]
+    if len(axes) != 1 or type(cut := p.placements[axes[0]]).__name__ != "Shard" or cut.dim:
+        return None
+    return p.device_mesh.get_local_rank(axes[0]), p.device_mesh.size(axes[0])
+
+
+def local(x: Tensor) -> Tensor:
+    return getattr(x, "_local_tensor", x)
+
+
+def whole(part: Tensor, like: Any) -> Tensor:
+    """Of a tensor that is sharded as `like` is. Every process must ask."""
+    if not hasattr(like, "placements"):
+        return part
+    layout = {"shape": like.shape, "stride": like.stride()}
+    return type(like).from_local(part, like.device_mesh, like.placements, **layout).full_tensor()
+
+
 def scripted_class(module: nn.Module) -> type | str:
     """The class that was scripted. If the module is from a file, only its name is left."""
     script: Any = module

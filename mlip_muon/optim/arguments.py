@@ -16,7 +16,10 @@ def declare_arguments(cls: Any, rule: Rule, general: Callable[..., None]) -> Non
     kind = inspect.Parameter.KEYWORD_ONLY
     options = {key: inspect.Parameter(key, kind, default=x.default) for key, x in declared.items()}
     lr = own["lr"].replace(default=options.pop("lr").default, annotation=float | Tensor)
-    last = [own["compile"]] if rule.unblocked else [own["adam"], own["compile"]]
+    last = [
+        own[key]
+        for key in (("compile", "process_group") if rule.unblocked else ("adam", "compile"))
+    ]
     signature = inspect.Signature([own["self"], own["params"], lr, *options.values(), *last])
 
     def __init__(*arguments: Any, **keywords: Any) -> None:

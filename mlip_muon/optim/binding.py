@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from mlip_muon.optim.defaults import FROM_THE_HOST, Defaults
+from mlip_muon.optim.engine.sharing import SharedStepper
 from mlip_muon.optim.engine.sizes import Lookout
 from mlip_muon.optim.engine.stepper import Section, Stepper, is_capturing
 from mlip_muon.optim.groups import Group, check_supported
@@ -26,8 +27,8 @@ class Binding:
     engine is built anew from what the groups and the state then hold.
     """
 
-    def __init__(self, defaults: Defaults, compile: bool) -> None:
-        self.defaults, self.compile = defaults, compile
+    def __init__(self, defaults: Defaults, compile: bool, process_group: Any = None) -> None:
+        self.defaults, self.compile, self.process_group = defaults, compile, process_group
         self.stepper: Stepper | None = None
         self.state: Any = None
         self._groups: list[Group] = []
@@ -75,7 +76,10 @@ class Binding:
             shared = {key: group[key] for key in FROM_THE_HOST if key in group}
             for options, its in visiting.items():
                 guests.append(self._section(index, shared | dict(options), its, name))
-        stepper = Stepper(sections + guests, groups, self.compile)
+        given = sections + guests, groups, self.compile
+        stepper = (
+            SharedStepper(*given, self.process_group) if self.process_group else Stepper(*given)
+        )
         # What an edited option adds, such as a longer side's basis, starts afresh.
         for p, own in stepper.state.items():
             for key, value in state.get(p, {}).items():
@@ -88,7 +92,7 @@ class Binding:
     ) -> Section:
         rule = self.defaults.rule_of(options, where)
         for p, entry in members:
-            check_supported(entry.name, p)
+            check_supported(entry.name, p, self.process_group is not None)
             if entry.rule != rule.for_blocks(bool(entry.blocks)).name:
                 raise ValueError(
                     f"rule of {where} cannot change from {entry.rule} to {rule.name}. Make a new "

@@ -17,14 +17,16 @@ class Auto(BlockOptimizer, rule=auto.AUTO):
         params: The model. Or groups, from `param_groups`. Or bare parameters, of which the 2-D
             ones are taken as matrices.
         compile: Whether to compile the step, but for the refresh, into one graph.
+        process_group: Processes that train one model, under DDP or `fully_shard`. Each then
+            computes and stores only its share, so save with `torch.distributed.checkpoint`.
     """
 
-    @torch.no_grad()
     def _measure(self) -> None:
         """The typical size is the median of the matrices' root mean squares, zeros aside."""
         frozen = [p for p in self._roster.waiting if self._roster.entries[p][None][-1]]
         weights = [p for p in self._matrices() + frozen if _torch.has_values(p)]
-        sizes = [size for p in weights if 0 < (size := p.square().mean().sqrt().item()) < torch.inf]
+        means = (_torch.whole(_torch.local(p), p).square().mean().item() for p in weights)
+        sizes = [mean**0.5 for mean in means if 0 < mean < torch.inf]
         for options in self._binding.defaults.matrix, *self.param_groups:
             options["typical_size"] = statistics.median_high(sizes or [1.0])
 

@@ -14,7 +14,7 @@ from mlip_muon.optim.rules.rule import Rule
 from mlip_muon.optim.rules.sgd import SGD
 from mlip_muon.optim.structure.layouts.registry import ROUTING
 
-FORMAT = 4  # of the optimizer's state
+FORMAT = 5  # of the optimizer's state
 REST_RULES = {rule.name: rule for rule in (ADAMW, SGD)}
 INHERITED = ("lr", "anneal", "weight_decay")  # by the rest, from the matrices
 FROM_THE_HOST = ("lr", "typical_size")  # by a guest, from its group

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from mlip_muon.optim import _torch
 from mlip_muon.optim.notes import Group, Note
 from mlip_muon.optim.rules.options import plain
+from mlip_muon.optim.structure.bare import warn_of_hidden_blocks
 from mlip_muon.optim.structure.blocks import Block, check_cover, from_slices, slice_pair
 from mlip_muon.optim.structure.plan import Entry
 from mlip_muon.optim.structure.routing import (
@@ -80,7 +81,7 @@ def split_groups(routes: Sequence[Route], muon: Group, adam: Group) -> list[Grou
     return list(groups.values()) or [first]
 
 
-def with_plan(group: Group, start: int) -> list[Group]:
+def with_plan(group: Group, start: int, may_be_sharded: bool) -> list[Group]:
     """Any group that a user may write, as groups that have a plan. `start` numbers the unnamed."""
     given = group["params"]
     if isinstance(given, set):
@@ -101,12 +102,13 @@ def with_plan(group: Group, start: int) -> list[Group]:
         named = [(e.name, p) for e, (_, p) in zip(entries, named, strict=True)]
     seen: set[Tensor] = set()
     for name, p in named:
-        check_supported(name, p)
+        check_supported(name, p, may_be_sharded)
         if p in seen:
             raise ValueError(f"{name} is listed twice in one group. Remove the duplicate.")
         seen.add(p)
     if "plan" not in group and "use_muon" not in options:
         # The options are sorted by the rule that they belong to, once the rules are known.
+        warn_of_hidden_blocks(named)
         shared = {"shared": {k: v for k, v in options.items() if k != "notes"}}
         return split_groups([route_by_shape(name, p) for name, p in named], shared, shared)
     if "plan" not in group:
@@ -139,11 +141,14 @@ def _as_told(index: int, name: str, p: Tensor, options: Group) -> Entry:
     return Entry(name, tuple(p.shape), "muon", True, "in a group with use_muon", blocks)
 
 
-def check_supported(name: str, p: Any) -> None:
+def check_supported(name: str, p: Any, may_be_sharded: bool) -> None:
     if not isinstance(p, Tensor):
         raise TypeError(f"{name} is a {type(p).__name__}. An optimizer takes tensors.")
-    if _torch.is_sharded(p):
-        problem = "is sharded. Use DistributedDataParallel, which keeps matrices whole"
+    if _torch.is_sharded(p) and not (may_be_sharded and _torch.shard_place(p)):
+        problem = (
+            "is sharded. Use DistributedDataParallel, or fully_shard with "
+            "Auto(model, process_group=torch.distributed.group.WORLD)"
+        )
     elif p.layout != torch.strided:
         problem = "is sparse. Make it dense"
     elif p.is_complex():

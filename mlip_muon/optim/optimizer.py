@@ -14,11 +14,13 @@ from mlip_muon.optim.arguments import declare_arguments
 from mlip_muon.optim.binding import RECAPTURE, Binding
 from mlip_muon.optim.defaults import FORMAT, Defaults
 from mlip_muon.optim.engine.dials import CLOCK
+from mlip_muon.optim.engine.parts import detailed_plan
 from mlip_muon.optim.engine.sizes import update_sizes
 from mlip_muon.optim.engine.stepper import Stepper
 from mlip_muon.optim.groups import Group, param_groups, split_groups, with_plan
 from mlip_muon.optim.notes import Note, without_notes
 from mlip_muon.optim.roster import Roster
+from mlip_muon.optim.rules.adamw import ADAMW
 from mlip_muon.optim.rules.options import plain
 from mlip_muon.optim.rules.rule import Rule
 from mlip_muon.optim.structure.plan import Entry, Plan
@@ -52,11 +54,20 @@ class BlockOptimizer(_torch.Optimizer):
         *,
         adam: Mapping[str, Any] | None = None,
         compile: bool = False,
+        process_group: Any = None,
         **options: Any,
     ) -> None:
         matrix = self.rule.options.defaults() | plain(options) | plain({"lr": lr})
         defaults = Defaults(self.rule, matrix, plain(adam or {}), self.adamw_defaults)
-        self._binding, self._roster, self._homeless = Binding(defaults, compile), Roster(), []
+        if process_group is not None and not isinstance(
+            process_group, torch.distributed.ProcessGroup
+        ):
+            raise TypeError(
+                f"process_group is {process_group!r}. Give one, such as "
+                "torch.distributed.group.WORLD."
+            )
+        self._binding = Binding(defaults, compile, process_group)
+        self._roster, self._homeless = Roster(), []
         for is_matrix in True, False:  # so that an option is checked even if no group takes it
             defaults.complete({"use_muon": is_matrix}, "the optimizer")
         shared = {key: matrix[key] for key in ("lr", "momentum", "weight_decay")}
@@ -88,7 +99,13 @@ class BlockOptimizer(_torch.Optimizer):
     def plan(self) -> Plan:
         """What this optimizer does with each parameter, and why."""
         self._roster.admit(self.param_groups)
-        return Plan(tuple(Entry.from_plain(e) for g in self.param_groups for e in g["plan"]))
+        members = []
+        for group in self.param_groups:
+            options = self.rule.options.read(self._binding.defaults.matrix | group)
+            for entry in map(Entry.from_plain, group["plan"]):
+                rule = self.rule.for_blocks(bool(entry.blocks))
+                members.append((entry, rule if rule.name == entry.rule else ADAMW, options))
+        return detailed_plan(members, has_size=self.rule.by_element)
 
     @property
     def skipped_steps(self) -> Tensor:
@@ -111,7 +128,8 @@ class BlockOptimizer(_torch.Optimizer):
         held = {p for group in self.param_groups for p in group["params"]}
         defaults, roster, first = self._binding.defaults, self._roster, len(self.param_groups)
         whole = self.rule.unblocked is not None
-        pairs = [without_notes(group, whole) for group in with_plan(param_group, len(held))]
+        planned = with_plan(param_group, len(held), self._binding.process_group is not None)
+        pairs = [without_notes(group, whole) for group in planned]
         homeless = [note for group, its in pairs if "use_muon" not in group for note in its]
         pairs = [(group, its) for group, its in pairs if "use_muon" in group]
         groups = [defaults.complete(x, f"group {first + k}") for k, (x, _) in enumerate(pairs)]
@@ -217,6 +235,11 @@ class BlockOptimizer(_torch.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         """Built-in types and tensors alone, so that a pickle outlives the layout of our modules."""
+        if self._binding.process_group:
+            raise TypeError(
+                "This optimizer holds one process's share of the state, so a copy would lack the "
+                "others. Save it with torch.distributed.checkpoint."
+            )
         clocks = [{key: kind(x[key]) for key, kind in CLOCK.items()} for x in self.param_groups]
         return {
             "defaults": self.defaults,
@@ -234,13 +257,14 @@ class BlockOptimizer(_torch.Optimizer):
             travel = getattr(state.get("_annealing"), "_travel", {})
             counts["travel"] = [travel.get(index, 0.0) for index in range(len(groups))]
             groups = saved_state.upgraded_groups(groups, counts)
+        groups, tensors = saved_state.in_eigenbases(groups, state["state"])
         matrix = {key: matrix.get(key, groups[0].get(key)) for key in self.rule.options.declared()}
         self._binding = Binding(Defaults(self.rule, matrix, *rest), state["_compile"])
         self._roster, self._homeless = Roster(**state.get("_roster", {})), []
         super().__setstate__(
             {
                 "defaults": state["defaults"],
-                "state": defaultdict(dict, state["state"]),
+                "state": defaultdict(dict, tensors),
                 "param_groups": [self._binding.watch(group) for group in groups],
             }
         )

@@ -68,7 +68,7 @@ class Roster:
         for p in [p for p in self.waiting if p.requires_grad]:
             index, place, guest, warning = self.seats[p]
             group, fields = groups[index], self.entries[p][None]
-            check_supported(fields[0], p)
+            check_supported(fields[0], p, may_be_sharded=True)  # the engine decides that
             Route(p, Entry.from_plain(fields), (), warning).check()
             hosts = len(group["params"]) - len(group["guests"])
             if guest is None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mlip_muon.errors import check_format
 from mlip_muon.optim.defaults import FORMAT, RECORD
+from mlip_muon.optim.engine.driver import TILES
 from mlip_muon.optim.groups import UNNAMED, Group
 from mlip_muon.optim.roster import Roster
 from mlip_muon.optim.rules.options import plain
@@ -39,7 +40,31 @@ def upgraded(saved: Saved, groups: list[Group]) -> Saved:
         return saved | {"param_groups": upgraded_groups(stored, counts)}
     if any(group["routing"] > ROUTING for group in stored):
         raise _refuse("its plan is from a newer release. Upgrade mlip-muon")
-    return saved
+    stored, state = in_eigenbases(stored, saved["state"])
+    return saved | {"param_groups": stored, "state": state}
+
+
+def in_eigenbases(groups: list[Group], state: Mapping[Any, Any]) -> tuple[list[Group], Any]:
+    """From format 5 on, `Auto` keeps its momentum and its covariances rotated."""
+    state = dict(state)
+    for group in (x for x in groups if x["format"] == 4 and x["rule"] == "auto"):
+        for p in (p for p in group["params"] if state.get(p)):
+            state[p] = own = dict(state[p])
+            own[TILES] = torch.tensor(sum(key.startswith("age_") for key in own))
+            for k in range(own[TILES]):
+                momentum = own[f"momentum_{k}"]
+                for side in "left", "right":
+                    if (basis := own.get(f"{side}_basis_{k}")) is not None:
+                        key = f"{side}_covariance_{k}"
+                        own[key] = basis.mT @ own[key] @ basis
+                        momentum = basis.mT @ momentum if side == "left" else momentum @ basis
+                own[f"momentum_{k}"], length = momentum, momentum.norm(dim=(2, 3), keepdim=True)
+                own[f"size_{k}"] = own[f"size_{k}"].expand_as(length)
+                own[f"momentum_size_{k}"] = length
+                own[f"spread_{k}"] = torch.zeros_like(length)
+                del own[f"age_{k}"]
+    added = [{"pretrained": False} if x["rule"] == "auto" else {} for x in groups]
+    return [new | x | {"format": FORMAT} for new, x in zip(added, groups, strict=True)], state
 
 
 def upgraded_groups(groups: list[Group], counts: Mapping[str, Any]) -> list[Group]:
@@ -159,7 +184,9 @@ def _other_sizes(stored: list[Group], groups: list[Group]) -> ValueError:
 def check_tensors(name: str, found: Mapping[str, Any], expected: Mapping[str, Tensor]) -> None:
     for key, tensor in expected.items():
         if not isinstance(found.get(key), Tensor) or found[key].shape != tensor.shape:
-            raise _refuse(f"{name} needs {key} of shape {list(tensor.shape)}")
+            hint = ". Save shares of several processes with torch.distributed.checkpoint"
+            is_share = TILES in found and key not in found
+            raise _refuse(f"{name} needs {key} of shape {list(tensor.shape)}{hint * is_share}")
 
 
 def _from_nequip(saved: Saved, groups: list[Group]) -> Saved:

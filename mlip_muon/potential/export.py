@@ -170,6 +170,9 @@ def load_exported(path: Path) -> tuple[Exported, dict[str, Any]]:
             function = torch._inductor.aoti_load_package(str(path))
             files = function.get_metadata()
         header = json.loads(files[HEADER])
+        index = torch.device(header["device"]).index
+        if path.suffix == ".pt2" and index is not None and index != torch.cuda.current_device():
+            function = torch._inductor.aoti_load_package(str(path), device_index=index)
     except (RuntimeError, KeyError, ValueError) as error:
         raise InputError(
             f"{path} is damaged, or is not from `mlip-muon export` with this version of torch "

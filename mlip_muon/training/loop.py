@@ -9,12 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlip_muon.data import Dataset
+from mlip_muon.data import Dataset, Graph, Labels
 from mlip_muon.optim import SOAP, Auto, Muon
 from mlip_muon.optim.optimizer import BlockOptimizer
 from mlip_muon.potential import Potential
 from mlip_muon.training.config import TrainConfig
 from mlip_muon.training.distributed import Team
+from mlip_muon.training.feed import feed
 from mlip_muon.training.loss import loss, term_weights
 from mlip_muon.training.metrics import Metrics, as_metrics, error_sums, predictions
 from mlip_muon.training.objective import Objective
@@ -22,8 +23,7 @@ from mlip_muon.training.schedule import averaging_decay, rate_factor
 
 ADAMW_LR = 0.04
 CLASSES = {"auto": Auto, "soap": SOAP, "muon": Muon}
-# Their own rates start high, and would undo what a model has learned.
-FINE_TUNING_LR = {"auto": 0.05, "soap": 0.01}
+FINE_TUNING_LR = {"soap": 0.01}  # its own would undo what a model has learned
 
 
 def make_optimizer(model: Potential, config: TrainConfig) -> torch.optim.Optimizer:
@@ -36,6 +36,8 @@ def make_optimizer(model: Potential, config: TrainConfig) -> torch.optim.Optimiz
         )
     if lr := config.lr or (config.init and FINE_TUNING_LR.get(name)):
         options["lr"] = lr
+    if name == "auto":
+        options["pretrained"] = bool(config.init)
     return CLASSES[name](model, compile=config.compile, **options)
 
 
@@ -74,31 +76,35 @@ class Trainer:
         at, config = self.position, self.config
         order = np.random.default_rng([config.seed, at.epoch]).permutation(self.indices)
         batches = self.dataset.partition(order, config.batch_size, config.batch_edges)
-        while at.batch < len(batches):
+        for inputs in feed(self._load, batches[at.batch :], self.team.device):
             factor = rate_factor(
                 (at.epoch + (at.batch + 0.5) / len(batches)) / config.epochs, config.warmup
             )
             for group, peak in zip(self.optimizer.param_groups, self.peaks, strict=True):
                 group["lr"] = peak * factor
-            self.step(batches[at.batch])
+            self._learn(*inputs)
             at.batch, at.step = at.batch + 1, at.step + 1
             yield (at.epoch + at.batch / len(batches)) / config.epochs
 
     def step(self, batch: np.ndarray) -> None:
+        (inputs,) = feed(self._load, [batch], self.team.device)
+        self._learn(*inputs)
+
+    def _load(self, batch: np.ndarray) -> tuple[Graph, Labels, Tensor]:
         team = self.team
         share = batch[team.rank :: team.size]
         # The processes' gradients are averaged. One with no frame must still take part.
         weights = term_weights(self.dataset.records[batch], self.config.loss_weights)
         weights *= team.size if len(share) else 0
-        graph, labels = self.dataset.batch(share if len(share) else batch[:1])
+        return *self.dataset.batch(share if len(share) else batch[:1]), weights
+
+    def _learn(self, graph: Graph, labels: Labels, weights: Tensor) -> None:
         self.optimizer.zero_grad()
-        value = self.objective(
-            graph.to(team.device), labels.to(team.device), weights.to(team.device)
-        )
+        value = self.objective(graph, labels, weights)
         value.backward()
         skipped = self._optimize()
         with torch.no_grad():
-            self.tally += torch.stack([torch.where(skipped, 0, value / team.size), skipped])
+            self.tally += torch.stack([torch.where(skipped, 0, value / self.team.size), skipped])
             decay = averaging_decay(self.position.step, self.config.averaging)
             torch._foreach_lerp_(self._average, self._weights, 1 - decay)
 
@@ -137,11 +143,12 @@ class Trainer:
         weights = term_weights(self.dataset.records[indices], self.config.loss_weights).to(
             team.device
         )
-        total, sums = torch.zeros((), dtype=torch.float64), error_sums([])
+        total, sums = weights.new_zeros(1), error_sums([]).to(team.device)
         for result in predictions(self.averaged, self.dataset, indices[team.rank :: team.size]):
-            total += loss(*result, weights).cpu()
+            total += loss(*result, weights)
             sums += error_sums([result])
-        return {"loss": team.total(total).item(), **as_metrics(len(indices), team.total(sums))}
+        found = team.total(torch.cat([total, sums.flatten()]))  # the one wait for the device
+        return {"loss": found[0].item(), **as_metrics(len(indices), found[1:].view(sums.shape))}
 
     def state_dict(self) -> dict[str, Any]:
         """Every process must call this."""

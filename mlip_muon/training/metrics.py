@@ -11,51 +11,64 @@ from mlip_muon.data import Dataset, Graph, Labels, ReadConfig
 from mlip_muon.data.read import Sources
 from mlip_muon.potential import Potential
 from mlip_muon.potential.derivatives import Prediction
+from mlip_muon.training.feed import feed
 
 # Each quantity, and its unit once multiplied by 1000.
 QUANTITIES = {"energy": "meV", "energy_per_atom": "meV/atom", "forces": "meV/Å", "stress": "meV/Å³"}
-BATCH_FRAMES, BATCH_EDGES = 64, 8000
+BATCH_FRAMES, BATCH_EDGES = 64, 8000  # what a CPU's cache holds
+GPU_EDGE_FEATURES = 30_000_000  # 100,000 edges of the default architecture
 
 Metrics = dict[str, Any]
 Result = tuple[Prediction, Graph, Labels]
 
 
 def predictions(model: Potential, dataset: Dataset, indices: np.ndarray) -> Iterator[Result]:
-    device = model.shifts.device
-    for batch in dataset.partition(indices, BATCH_FRAMES, BATCH_EDGES) if len(indices) else ():
-        graph, labels = dataset.batch(batch)
-        graph, labels = graph.to(device), labels.to(device)
+    device, config = model.shifts.device, model.config
+    frames, edges = BATCH_FRAMES, BATCH_EDGES
+    if device.type == "cuda":
+        features = config.width * (config.l_max + 1) ** 2
+        frames, edges = 16 * frames, max(edges, GPU_EDGE_FEATURES // features)
+    batches = dataset.partition(indices, frames, edges) if len(indices) else []
+    for graph, labels in feed(dataset.batch, batches, device):
         with torch.no_grad():
             prediction = model(graph)
         yield prediction, graph, labels
 
 
-def compared(result: Result) -> dict[str, tuple[Tensor, Tensor]]:
-    """(predicted, reference) of each quantity, flat, where there is a label."""
+def _pairs(result: Result) -> list[tuple[Tensor, Tensor]]:
+    """(predicted, reference) of each quantity. A missing label is NaN."""
     prediction, graph, labels = result
-    atoms = graph.frames.bincount()
-    pairs = (
+    ones = torch.ones_like(prediction.energies)
+    atoms = torch.zeros_like(labels.energy).index_add(0, graph.frames, ones)
+    return [
         (prediction.energy, labels.energy),
         (prediction.energy / atoms, labels.energy / atoms),
         (prediction.forces, labels.forces),
         (prediction.stress, labels.stress),
-    )
+    ]
+
+
+def compared(result: Result) -> dict[str, tuple[Tensor, Tensor]]:
+    """(predicted, reference) of each quantity, flat and on the CPU, where there is a label."""
     return {
         name: (value[~label.isnan()].double().cpu(), label[~label.isnan()].double().cpu())
-        for name, (value, label) in zip(QUANTITIES, pairs, strict=True)
+        for name, (value, label) in zip(QUANTITIES, _pairs(result), strict=True)
     }
 
 
+def _sums(value: Tensor, label: Tensor) -> Tensor:
+    is_known = ~label.isnan()
+    error = torch.where(is_known, value.double() - label.double(), 0)
+    return torch.stack([is_known.double().sum(), error.square().sum(), error.abs().sum()])
+
+
 def error_sums(results: Iterable[Result]) -> Tensor:
-    """[quantities, 3]: the number of errors, and the sums of their squares and their sizes."""
-    sums = torch.zeros(len(QUANTITIES), 3, dtype=torch.float64)
+    """[quantities, 3] on the device: the number of errors, the sum of squares and that of sizes."""
+    sums = None
     for result in results:
-        for row, (value, label) in zip(sums, compared(result).values(), strict=True):
-            error = value - label
-            row += torch.stack(
-                [error.new_tensor(len(error)), error.square().sum(), error.abs().sum()]
-            )
-    return sums
+        found = torch.stack([_sums(*pair) for pair in _pairs(result)])
+        sums = found if sums is None else sums + found
+    return torch.zeros(len(QUANTITIES), 3, dtype=torch.float64) if sums is None else sums
 
 
 def as_metrics(frames: int, sums: Tensor) -> Metrics:

@@ -56,11 +56,12 @@ def test_edge_mlp_equals_e3nns_network():
     torch.testing.assert_close(ours(x), theirs(x), rtol=5e-3, atol=1e-5)  # e3nn samples its gain
 
 
-def test_element_linear_equals_e3nns_tensor_product():
-    ours = ElementLinear([4, 3], 2, [5, 2])
-    theirs = o3.FullyConnectedTensorProduct("4x0e+3x1o", "2x0e", "5x0e+2x1o")
-    theirs.weight.data = ours.weight.data * 2**0.5  # e3nn's fan-in counts the elements
-    x, one_hot = [torch.randn(6, 1, 4), torch.randn(6, 3, 3)], torch.eye(2).repeat(3, 1)
+@pytest.mark.parametrize("elements", [2, 89])
+def test_element_linear_equals_e3nns_tensor_product(elements):
+    ours = ElementLinear([4, 3], elements, [5, 2])
+    theirs = o3.FullyConnectedTensorProduct("4x0e+3x1o", f"{elements}x0e", "5x0e+2x1o")
+    theirs.weight.data = ours.weight.data * elements**0.5  # e3nn's fan-in counts the elements
+    x, one_hot = [torch.randn(6, 1, 4), torch.randn(6, 3, 3)], torch.eye(elements)[[0, -1, 1] * 2]
 
     def flat(parts):
         return torch.cat([part.mT.flatten(1) for part in parts], 1)

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from mlip_muon import SOAP, Auto, Muon, param_groups
-from mlip_muon.optim.rules.auto import RECIPES
+from mlip_muon.optim.rules.recipes import RECIPES
 from tests.optim.reference import assert_same, run, set_gradients, weights, zoo
 
 PROBES = torch.randn(512, 8, generator=torch.Generator().manual_seed(9))
@@ -61,11 +61,14 @@ class Scaled(nn.Module):
 def test_the_same_function_trains_alike_with_weights_of_any_size(names):
     found = []
     for factor in 1, 1 / 50, 30:
-        model = network()
-        for layer in model[::2]:
-            for name in names:
-                parametrize.register_parametrization(layer, name, Scaled(factor))
-        found.append(errors(model, Auto(model), task(0), 300)[-50:].mean())
+        runs = []
+        for seed in range(3):  # one run moves by a fifth when the weights change by 1%
+            model = network()
+            for layer in model[::2]:
+                for name in names:
+                    parametrize.register_parametrization(layer, name, Scaled(factor))
+            runs.append(errors(model, Auto(model), task(seed), 300)[-50:].mean())
+        found.append(sum(runs) / 3)
     assert found[0] < 0.05 and max(found) < 1.25 * min(found)
 
 
@@ -75,12 +78,17 @@ def auto(weight, grads, factor):
     bases = [torch.eye(n, dtype=weight.dtype) for n in sides]
     covariances, second = [0 * x for x in bases], 0 * weight[0]
     weight, first, usual = weight.clone(), 0 * weight, [None] * elements
-    steps, travel = [0] * elements, [0] * elements
+    steps, travel, spread = ([0] * elements for _ in range(3))
     for age, grad in enumerate(grads, 1):
-        (left, right), tamed, share = bases, {}, 1 / min(age, 20)
+        (left, right), tamed, share = (
+            bases,
+            {},
+            1 / min(max(n + x.any().item() for n, x in zip(steps, grad, strict=True)), 20),
+        )
         for e in (e for e in range(elements) if grad[e].any()):
             steps[e], length = steps[e] + 1, grad[e].norm()
             usual[e] = usual[e] or length
+            spread[e] += (min((length / usual[e]).log().abs(), 3) - spread[e]) / steps[e]
             clipped = min(length, 1.5 * usual[e])
             usual[e] = usual[e] + (clipped - usual[e]) / min(steps[e], 20)
             tamed[e] = grad[e] * clipped / length / usual[e]
@@ -90,12 +98,13 @@ def auto(weight, grads, factor):
             variance = second.sum(axis)
             x = x / (variance / variance.max() + 1e-6).sqrt()
             covariances[axis] += share * ((x @ x.mT).mean(0) - covariances[axis])
+        floor = 3e-4 * sum(min(max((x / 0.3) ** 3, 1), 12) for x in spread) / elements
         for e, g in tamed.items():
             beta = min(0.985, steps[e] / (steps[e] + 5))
             first[e] = beta * first[e] + (1 - beta) * g
             ahead = left.T @ (beta * first[e] + (1 - beta) * g) @ right
-            update = left @ (ahead / ((second / second.max()).sqrt() + 3e-4) ** 1.4) @ right.T
-            rate = 0.085 * min(1, steps[e] / 10) / (1 + 35 * travel[e])
+            update = left @ (ahead / ((second / second.max()).sqrt() + floor) ** 1.4) @ right.T
+            rate = 0.085 * min(1, steps[e] / 10) / (1 + 50 * travel[e])
             travel[e] += rate**2
             weight[e] -= factor * rate * size * update / update.square().mean().sqrt()
         for axis in (0, 1) if age <= 5 or age % 5 == 1 else ():
@@ -219,7 +228,7 @@ def test_a_state_keeps_its_recipe(monkeypatch):
     optimizer = Auto(model)
     run(model, optimizer, range(3))
     other.load_state_dict(model.state_dict())
-    monkeypatch.setitem(RECIPES, 99, RECIPES[1]._replace(step=0.5))
+    monkeypatch.setitem(RECIPES, 99, [RECIPES[1][0]._replace(step=0.5)] * 2)
     later = Auto(param_groups(other, *[{"recipe": 99}] * 2))
     newer = later.state_dict()
     later.load_state_dict(optimizer.state_dict())
@@ -243,3 +252,39 @@ def test_the_others_warn_once_when_a_step_dwarfs_a_block(cls, rate):
     with pytest.warns(UserWarning, match=r"0\.weight by .*mlip_muon\.Auto") as caught:
         run(model, cls(model, rate(0.4)), range(3))
     assert len(caught) == 1
+
+
+def test_a_wide_layer_is_taken_as_its_tiles_and_the_plan_says_so():
+    wide, tiles = nn.Linear(300, 288, bias=False).double(), nn.ModuleList()
+    windows = [(slice(o, o + 144), slice(i, i + 160)) for o in (0, 144) for i in (0, 160)]
+    for window in windows:
+        tiles.append(nn.Linear(*wide.weight[window].shape[::-1], bias=False))
+        tiles[-1].weight.data = wide.weight[window].detach().clone()
+    optimizers = Auto(wide), Auto(tiles)
+    for _ in range(3):
+        wide.weight.grad = torch.randn_like(wide.weight)
+        for tile, window in zip(tiles, windows, strict=True):
+            tile.weight.grad = wide.weight.grad[window].clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    for tile, window in zip(tiles, windows, strict=True):
+        torch.testing.assert_close(wide.weight[window], tile.weight, atol=1e-6, rtol=0)
+    plan, state = optimizers[0].plan, optimizers[0].state[wide.weight]
+    assert "rotated as 2*(160x144), 2*(140x144)" in str(plan)
+    assert plan.state_size == sum(x.numel() for x in state.values() if x.numel() > 1)
+    assert optimizers[0].update_sizes()["weight"].shape == (1,)
+    assert "sides above 128 are not rotated" in str(SOAP(wide).plan)
+
+
+def test_fine_tuning_learns_a_nearby_task_without_first_undoing_the_old():
+    model, old = network(), task(0)
+    errors(model, Auto(model), old, 400)
+
+    def new(x):
+        return old(x) + 0.1 * task(1)(x)
+
+    twin = copy.deepcopy(model)
+    start = (model(PROBES) - new(PROBES)).square().mean().sqrt()
+    tuned = errors(model, Auto(model, pretrained=True), new, 150)
+    assert tuned.max() < 1.05 * start and tuned[-1] < 0.5 * start
+    assert errors(twin, Auto(twin), new, 150).max() > 1.5 * start

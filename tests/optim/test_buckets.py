@@ -12,6 +12,8 @@ from mlip_muon.nn import EdgeMLP, IrrepsLinear
 from mlip_muon.nn.linear import ElementLinear
 from mlip_muon.optim.engine import buckets, clustering
 from mlip_muon.optim.engine.flat import Flat
+from mlip_muon.optim.structure.blocks import matrices
+from mlip_muon.optim.structure.tiles import tiles
 from tests.optim.reference import Count, assert_same, run
 
 
@@ -19,8 +21,9 @@ from tests.optim.reference import Count, assert_same, run
     st.lists(st.integers(2, 12), min_size=4, max_size=12),
     st.sampled_from([1, 4, 16]),
     st.booleans(),
+    st.booleans(),
 )
-def test_gathering_and_scattering_lose_nothing(widths, unit, odd):
+def test_gathering_and_scattering_lose_nothing(widths, unit, odd, tiled):
     a, b, c, d, *_ = widths = [unit * width for width in widths]
     modules = [
         EdgeMLP(widths),
@@ -31,9 +34,11 @@ def test_gathering_and_scattering_lose_nothing(widths, unit, odd):
     ]
     params = [module.weight.detach().flatten() for module in modules]
     plan = list(make_plan(nn.ModuleList(modules), include="3"))
-    places = Flat(plan)
-    layout = buckets.Buckets(plan, places, torch.device("cpu"))
-    assert odd or places.lanes[-1].run >= unit
+    parts = [[y for x in matrices(e.blocks) for y in tiles(x, (32, 16))] for e in plan]
+    parts = parts if tiled else [matrices(entry.blocks) for entry in plan]
+    places = Flat([entry.shape for entry in plan], parts)
+    layout = buckets.Buckets(parts, places, torch.device("cpu"))
+    assert odd or places.lanes[-1].run >= (min(unit, 16) if tiled else unit)
     flat = torch.zeros(places.size)
     for view, p in zip(places.views(flat), params, strict=True):
         view.copy_(p.view(view.shape))
@@ -55,7 +60,8 @@ def test_an_odd_block_shortens_only_its_own_runs_and_nothing_is_added_atomically
     model = nn.ModuleList([nn.Linear(33, 65), nn.Linear(128, 128), nn.Linear(32, 64)])
     optimizer = SOAP(model)
     run(model, optimizer, [0])
-    lanes = Flat([entry for entry in optimizer.plan if entry.blocks]).lanes
+    entries = [entry for entry in optimizer.plan if entry.blocks]
+    lanes = Flat([x.shape for x in entries], [matrices(x.blocks) for x in entries]).lanes
     assert [(x.run, x.stop - x.start - x.run) for x in lanes] == [(32, 128**2 + 2048), (1, 33 * 65)]
     with Count() as count:
         optimizer.step()

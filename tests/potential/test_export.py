@@ -1,10 +1,13 @@
 import json
 import subprocess
 import sys
+import zipfile
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+import torch._inductor
 from ase import Atoms
 
 from mlip_muon.calculator import PotentialCalculator
@@ -86,3 +89,20 @@ def test_the_compiled_calculator_equals_the_eager_one(model):
     torch._dynamo.utils.counters.clear()
     assert_agree(PotentialCalculator(model, compile=True), model)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+
+
+def test_a_package_for_the_second_gpu_loads_there_and_on_no_other(monkeypatch, tmp_path):
+    header = {"format": 1, "cutoff": 4.0, "elements": [1], "dtype": "float32", "device": "cuda:1"}
+
+    def load(path, device_index=-1):
+        metadata = {"mlip_muon.json": json.dumps(header)}
+        return SimpleNamespace(get_metadata=lambda: metadata, index=device_index)
+
+    monkeypatch.setattr(torch._inductor, "aoti_load_package", load)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    zipfile.ZipFile(path := tmp_path / "model.pt2", "w").close()
+    for device in None, "cuda", "cuda:1":
+        assert PotentialCalculator(path, device)._function.index == 1
+    with pytest.raises(InputError, match="fixed to float32 on cuda:1"):
+        PotentialCalculator(path, "cuda:0")

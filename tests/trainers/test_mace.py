@@ -1,38 +1,25 @@
 """MACE pins e3nn 0.4.4, so these tests run programs in the environment `.venv-mace`."""
 
-import os
-import subprocess
-
 import ase.io
 import pytest
 import torch
 
 from mlip_muon.optim.structure.plan import Entry
-from tests.conftest import ROOT, missing
+from tests.conftest import ROOT
 from tests.structures import molecule_frames
+from tests.trainers.conftest import assert_ran
 
-BIN = ROOT / ".venv-mace" / "bin"
-
-
-@pytest.fixture
-def call(tmp_path):
-    if not BIN.is_dir():
-        missing("MACE's environment is not here; `scripts/test --mace` makes it")
-    environment = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}
-    return lambda *words: subprocess.run(
-        words, cwd=tmp_path, env=environment, capture_output=True, text=True
-    )
+EXAMPLE = ROOT / "examples/mace.sh"
 
 
-def test_layouts_in_e3nn_and_cuequivariance(call):
-    done = call("python", ROOT / "tests/trainers/mace_layouts.py")
-    assert done.returncode == 0, done.stderr[-3000:]
+def test_layouts_in_e3nn_and_cuequivariance(in_mace):
+    in_mace("python", ROOT / "tests/trainers/mace_layouts.py")
 
 
-def test_the_launcher_keeps_groups_freezing_stage_two_and_restart(call, tmp_path):
+def test_the_launcher_keeps_groups_freezing_stage_two_and_restart(in_mace, tmp_path):
     ase.io.write(tmp_path / "frames.xyz", molecule_frames(13))
 
-    def launch(epochs, *more):
+    def launch(epochs, *more, status=0):
         options = [
             "--freeze",
             "1",
@@ -49,16 +36,15 @@ def test_the_launcher_keeps_groups_freezing_stage_two_and_restart(call, tmp_path
             "--save_all_checkpoints",
             "--keep_checkpoints",
         ]
-        return call(
-            "bash", ROOT / "examples/mace.sh", *options, "--max_num_epochs", str(epochs), *more
+        return in_mace(
+            "bash", EXAMPLE, *options, "--max_num_epochs", str(epochs), *more, status=status
         )
 
     def latest():
         path = max((tmp_path / "checkpoints").glob("*_swa.pt"))
         return torch.load(path, weights_only=True)["optimizer"]
 
-    done = launch(2)
-    assert done.returncode == 0, done.stderr[-3000:]
+    launch(2)
     groups, calls = latest()["param_groups"], latest()["mlip_muon"]["calls"]
     kinds = {(group["name"], group["rule"]) for group in groups}
     assert {("interactions_decay", "muon"), ("products", "muon"), ("products", "adamw")} <= kinds
@@ -66,19 +52,16 @@ def test_the_launcher_keeps_groups_freezing_stage_two_and_restart(call, tmp_path
     assert [group["lr"] for group in groups] == pytest.approx([0.002] * len(groups))
 
     done = launch(3)
-    assert done.returncode == 0, done.stderr[-3000:]
-    assert "Loading checkpoint" in done.stdout and latest()["mlip_muon"]["calls"] >= calls + 2
+    assert "Loading checkpoint" in done and latest()["mlip_muon"]["calls"] >= calls + 2
 
-    done = launch(4, "--matrix_skip_tp")
-    assert done.returncode == 2 and "skip_tp.weight was under adamw" in done.stderr
+    assert "skip_tp.weight was under adamw" in launch(4, "--matrix_skip_tp", status=2)
 
 
-def test_autos_multiplier_is_maces_rate_over_its_first(call, tmp_path):
+def test_autos_multiplier_is_maces_rate_over_its_first(in_mace, tmp_path):
     ase.io.write(tmp_path / "frames.xyz", molecule_frames(13))
     options = "--stage_two --start_stage_two 1 --stage_two_lr 0.001 --max_num_epochs 2"
     options += " --save_all_checkpoints --keep_checkpoints"
-    done = call("bash", ROOT / "examples/mace.sh", "--matrix_rule", "auto", *options.split())
-    assert done.returncode == 0, done.stderr[-3000:]
+    in_mace("bash", EXAMPLE, "--matrix_rule", "auto", *options.split())
     first, last = (
         torch.load(path, weights_only=True)["optimizer"]["param_groups"]
         for path in sorted((tmp_path / "checkpoints").glob("*.pt"))
@@ -91,3 +74,32 @@ def test_autos_multiplier_is_maces_rate_over_its_first(call, tmp_path):
         entry.reason.split()[0].rstrip(",") for entry in entries if entry.blocks[0].shape[0] > 1
     }
     assert reasons == {"embedding", "self-connection", "contraction"}
+
+    # Its model is now the foundation, for LoRA with replay and stage two, stopped and resumed.
+    (tmp_path / "example_stagetwo.model").rename(tmp_path / "foundation.model")
+    options = "--name tuned --foundation_model foundation.model --lora True --E0s foundation"
+    options += " --multiheads_finetuning True --pt_train_file frames.xyz --restart_latest"
+    options += " --stage_two --start_stage_two 1 --save_all_checkpoints --keep_checkpoints"
+    for epochs in "23":
+        printed = in_mace("bash", EXAMPLE, *options.split(), "--max_num_epochs", epochs)
+    assert "setting learning rate to 0.0001" in printed
+    first, _, last = (
+        torch.load(path, weights_only=True)["optimizer"]["param_groups"]
+        for path in sorted((tmp_path / "checkpoints").glob("tuned*.pt"))
+    )
+    assert last[0]["steps"] >= 3 * first[0]["steps"]
+    assert_ran(last, last[0]["steps"], pretrained=True)
+    assert [x[0]["rate_in_use"] for x in (first, last)] == pytest.approx([1, 0.1])
+    code = (
+        "import sys; sys.modules['mlip_muon'] = None; from mace.calculators import MACECalculator"
+    )
+    in_mace("python", "-c", code + "; MACECalculator('tuned_stagetwo.model', head='Default')")
+
+
+def test_soap_anneals_the_rest_with_the_matrices(in_mace, tmp_path):
+    ase.io.write(tmp_path / "frames.xyz", molecule_frames(13))
+    in_mace("bash", EXAMPLE, "--matrix_rule", "soap", "--lr", "0.1", "--max_num_epochs", "1")
+    saved = torch.load(*(tmp_path / "checkpoints").glob("*.pt"), weights_only=True)
+    groups = saved["optimizer"]["param_groups"]
+    assert {x["rule"] for x in groups} == {"soap", "adamw"}
+    assert [x["rate_in_use"] for x in groups] == pytest.approx([0.1 / 1.01] * len(groups))

@@ -126,6 +126,10 @@ def test_train_stop_resume_and_package(tmp_path, name):
     found = sorted(entry.describe_blocks() for entry in Auto(groups).plan)
     stored = [Entry.from_plain(e) for group in second["param_groups"] for e in group["plan"]]
     assert found == sorted(entry.describe_blocks() for entry in stored)
+    if name == "nequip":  # it compares the compiled model's outputs with the original's
+        words = "model.nequip.zip model.nequip.pt2 --mode aotinductor --device cpu --target ase"
+        command("nequip-compile", *words.split(), cwd=tmp_path)
+        assert (tmp_path / "model.nequip.pt2").exists()
 
 
 def test_an_existing_configuration_needs_two_new_names(tmp_path, shared):
@@ -136,3 +140,10 @@ def test_an_existing_configuration_needs_two_new_names(tmp_path, shared):
     ase.io.write(tmp_path / "frames.xyz", molecule_frames(10))
     command("nequip-train", "-cp", tmp_path, "-cn", "config", "hydra.run.dir=out", cwd=tmp_path)
     assert checkpoint(tmp_path / "out")["optimizer_states"][0]["mlip_muon"]["calls"] == 2
+
+
+def test_a_configuration_without_param_groups_is_told_the_missing_lines(tmp_path):
+    ase.io.write(tmp_path / "frames.xyz", molecule_frames(10))
+    words = ["-cn", "nequip", "trainer.max_epochs=1", "~training_module.optimizer.param_groups"]
+    printed = command("nequip-train", "-cp", ROOT / "examples", *words, cwd=tmp_path)
+    assert printed.count("param_groups:\n      _target_: mlip_muon.param_groups") == 1

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from mlip_muon.optim.engine.clustering import Size, bound, cluster, costs_on
 from mlip_muon.optim.engine.flat import Flat
-from mlip_muon.optim.structure.blocks import Matrix, Shape, matrices
-from mlip_muon.optim.structure.plan import Entry
+from mlip_muon.optim.structure.blocks import Matrix, Shape
 
 
 class Member(NamedTuple):
@@ -69,7 +68,7 @@ class Buckets:
 
     def __init__(
         self,
-        entries: Sequence[Entry],
+        parts: Sequence[Sequence[Matrix]],
         flat: Flat,
         device: torch.device,
         kind: Callable[[Size], object] = lambda size: None,
@@ -78,8 +77,8 @@ class Buckets:
         self.flat = flat
         found = [
             Member(k, order, matrix, matrix.shape[0] if by_element else 1)
-            for k, entry in enumerate(entries)
-            for order, matrix in enumerate(matrices(entry.blocks))
+            for k, its in enumerate(parts)
+            for order, matrix in enumerate(its)
         ]
         counts: Counter[Size] = Counter()
         for member in found:

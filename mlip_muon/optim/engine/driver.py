@@ -13,11 +13,13 @@ from mlip_muon.optim import _torch
 from mlip_muon.optim.engine.buckets import Buckets, Member
 from mlip_muon.optim.engine.clustering import Size
 from mlip_muon.optim.engine.flat import Flat
-from mlip_muon.optim.rules.rule import Rule, Stage, Step
-from mlip_muon.optim.structure.blocks import Block
+from mlip_muon.optim.engine.parts import parts_of
+from mlip_muon.optim.rules.rule import Pace, Rule, Stage, Step
+from mlip_muon.optim.structure.blocks import Matrix
 from mlip_muon.optim.structure.plan import Entry
 
 Gradients = list[Tensor | None]
+TILES = "tiles"  # the key of their number, in the state of a rule that processes can share
 
 
 class Driver:
@@ -46,9 +48,8 @@ class Driver:
         scheduled = {key: live[key] for key, x in rule.options.declared().items() if x.scheduled}
         self.options = replace(rule.options.read(values), **scheduled)
 
-        if rule.blocks:
-            entries = [x if x.blocks else _as_column(x) for x in entries]
-        self.flat = Flat(entries)
+        parts = [parts_of(entry, rule, self.options) for entry in entries]
+        self.flat = Flat([entry.shape for entry in entries], parts)
         self.vector = self._weights()
         self.views = self.flat.views(self.vector)
         self._bits = self.vector.view(torch.int32)
@@ -59,7 +60,9 @@ class Driver:
                 for state, view in zip(self.state, self.flat.views(tensor), strict=True):
                     state[key] = view
         if rule.blocks:
-            self._batch(rule.blocks, entries)
+            self._batch(rule.blocks, parts)
+        if rule.pace:
+            self._start_pace(rule.pace, parts)
         if rule.coupled:
             self.weights = self._weights()
             self.weight_views = self.flat.views(self.weights)
@@ -70,7 +73,7 @@ class Driver:
         _torch.copy_all(self.flat.views(vector), self.params)
         return vector
 
-    def _batch(self, stage: Stage, entries: Sequence[Entry]) -> None:
+    def _batch(self, stage: Stage, parts: Sequence[list[Matrix]]) -> None:
         by_element = self.rule.by_element
 
         @cache
@@ -81,20 +84,34 @@ class Driver:
             state = stage.init(block, block.new_ones([1] * len(shape)), self.options)
             return {key: x.shape for key, x in fields_of(state).items()}
 
-        self.buckets = Buckets(entries, self.flat, self.device, lambda x: [*shapes(x)], by_element)
+        self.buckets = Buckets(parts, self.flat, self.device, lambda x: [*shapes(x)], by_element)
         self.scales = self.buckets.per_block(
             lambda member: -self.rule.scale(*member.matrix.shape[1:], self.options), self.vector
         )
-        areas = self.buckets.per_block(lambda member: math.prod(member.size[:2]), self.vector)
-        entry_counts = [x[:, :1] if by_element else x for x in self._by_bucket(areas)]
-        pairs = zip(self._gather(self.vector), entry_counts, strict=True)
-        self.block_states = [stage.init(*pair, self.options) for pair in pairs]
+        self.block_states = self._initial(stage)
         for bucket, state in zip(self.buckets.buckets, self.block_states, strict=True):
             for member in bucket.members:
                 rows = slice(*(x // member.elements for x in (member.rows.start, member.rows.stop)))
                 for key, shape in shapes(member.size).items():
                     view = getattr(state, key)[(rows, *map(slice, shape[1:]))]
                     self.state[member.parameter][f"{key}_{member.order}"] = view
+
+    def _initial(self, stage: Stage | Pace) -> list[Any]:
+        areas = self.buckets.per_block(lambda member: math.prod(member.size[:2]), self.vector)
+        counts = [x[:, :1] if self.rule.by_element else x for x in self._by_bucket(areas)]
+        pairs = zip(self._gather(self.vector), counts, strict=True)
+        return [stage.init(*pair, self.options) for pair in pairs]
+
+    def _start_pace(self, pace: Pace, parts: Sequence[list[Matrix]]) -> None:
+        states = self._initial(pace)
+        self.pace_state = states[0]._make(map(_in_one, zip(*states, strict=True)))
+        members = [member for bucket in self.buckets.buckets for member in bucket.members]
+        for key, numbers in fields_of(self.pace_state).items():
+            views = numbers.split([member.elements for member in members])
+            for member, view in zip(members, views, strict=True):
+                self.state[member.parameter][f"{key}_{member.order}"] = view.unsqueeze(0)
+        for state, its in zip(self.state, parts, strict=True):
+            state[TILES] = torch.tensor(len(its), device="cpu")
 
     def _with_elements(self, batches: Sequence[Tensor]) -> Sequence[Tensor]:
         if not self.rule.by_element:
@@ -124,7 +141,7 @@ class Driver:
     def idle_state(self, grads: Gradients) -> list[Tensor]:
         """One graph serves all steps, so what has no gradient is computed too, and put back."""
         idle = (state for state, grad in zip(self.state, grads, strict=True) if grad is None)
-        return [tensor for state in idle for tensor in state.values()]
+        return [tensor for state in idle for key, tensor in state.items() if key != TILES]
 
     def begin(self, now: Tensor, ok: Tensor) -> None:
         """Take the step's row of the dials. In a skipped step, the gradient becomes zero."""
@@ -136,6 +153,9 @@ class Driver:
         """The mathematics, on tensors alone. This is the part that is compiled."""
         rule = self.rule
         grad = self.vector
+        if rule.pace and rule.blocks:
+            self._advance_paced(rule.pace, rule.blocks)
+            return
         # An element that the batch lacks has a zero block. Its fading momentum, once normalised,
         # would go on taking steps of full size.
         if rule.blocks:
@@ -158,8 +178,23 @@ class Driver:
             strict=True,
         ):
             direction = self._run(rule.blocks, inputs, state, Step(self.count, mask, self.rate))
-            change = direction.to(grad.dtype).mul_(factor)
-            changes.append(change.flatten(0, 1) if rule.by_element else change)
+            changes.append(direction.to(grad.dtype).mul_(factor))
+        self.buckets.scatter(changes, self.vector)
+
+    def _advance_paced(self, pace: Pace, stage: Stage) -> None:
+        grads = self._gather(self.vector)
+        lengths = _in_one([torch.linalg.vector_norm(x, dim=(2, 3)) for x in grads])
+        step = Step(self.count, lengths.sign(), self.rate)
+        paced = pace.before(lengths, self.pace_state, step, self.options)
+        numbers = self._by_bucket(torch.cat([step.active, *paced], 1))
+        outputs = []
+        for grad, state, own in zip(grads, self.block_states, numbers, strict=True):
+            active, *inputs = own.split(1, 2)
+            outputs.append(self._run(stage, [grad, *inputs], state, step._replace(active=active)))
+        directions, *measures = zip(*outputs, strict=True)
+        factors = pace.after([*map(_in_one, measures)], paced, self.pace_state, step, self.options)
+        scaled = self._by_bucket(factors * step.active * self.scales * self.rate)
+        changes = [x.mul_(k).flatten(0, 1) for x, k in zip(directions, scaled, strict=True)]
         self.buckets.scatter(changes, self.vector)
 
     def _run(self, stage: Stage, inputs: Sequence[Tensor], state: Any, step: Step) -> Any:
@@ -171,10 +206,10 @@ class Driver:
         """`calls` counts the earlier steps. With None, a mask times the refresh."""
         if not self.rule.refresh:
             return
-        period, mask = self.options.refresh, self.taken  # type: ignore[attr-defined]
+        mask = self.taken
         if calls is None:
-            mask = mask * ((self.count < period) | (self.count % period == 0))
-        elif calls >= period and calls % period:
+            mask = mask * self.rule.is_due(self.count, self.options)
+        elif not self.rule.is_due(calls, self.options):
             return
         for state in self.block_states:
             _keep(state, self.rule.refresh(state, self.options), mask)
@@ -185,16 +220,17 @@ class Driver:
                 _torch.multiply_all(params, 1 - self.rate * self.decay * self.rule.decay_rate)
             _torch.add_all(params, _present(self.views, grads))
 
-    def lengths(self, of_change: bool = False) -> Iterator[tuple[Member, Tensor]]:
-        """The norm of each matrix of the weights, or of their last change."""
-        batches = self.buckets.gather(self.vector if of_change else self._weights())
+    def lengths(self) -> Iterator[tuple[Member, Tensor]]:
+        """The norm of each matrix of the weights."""
+        batches = self.buckets.gather(self._weights())
         for bucket, batch in zip(self.buckets.buckets, batches, strict=True):
             norms = torch.linalg.matrix_norm(batch)
             yield from ((member, norms[member.rows]) for member in bucket.members)
 
 
-def _as_column(entry: Entry) -> Entry:
-    return entry._replace(blocks=(Block.dense(math.prod(entry.shape), 1, transposed=True),))
+def _in_one(batches: Sequence[Tensor]) -> Tensor:
+    """One number for each matrix of each batch -> [matrices, 1, 1]."""
+    return torch.cat([x.reshape(-1) for x in batches]).view(-1, 1, 1)
 
 
 def fields_of(state: Any) -> dict[str, Tensor]:

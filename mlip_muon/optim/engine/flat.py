@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from mlip_muon.optim.structure.blocks import matrices
-from mlip_muon.optim.structure.plan import Entry
+from mlip_muon.optim.structure.blocks import Matrix
 
 LONGEST_RUN = 32
 WORTH_A_LANE = 8192  # moves that a second lane must save to pay for its calls
@@ -30,16 +29,18 @@ class Flat:
     shorten the runs of all, the parameters that have one lie in a second lane.
     """
 
-    def __init__(self, entries: Sequence[Entry]) -> None:
-        self.shapes = [entry.shape for entry in entries]
+    def __init__(
+        self, shapes: Sequence[tuple[int, ...]], parts: Sequence[Sequence[Matrix]]
+    ) -> None:
+        self.shapes = shapes
         sizes = [math.prod(shape) for shape in self.shapes]
         own_runs = [
-            math.gcd(LONGEST_RUN, size, *(matrix.run() for matrix in matrices(entry.blocks)))
-            for entry, size in zip(entries, sizes, strict=True)
+            math.gcd(LONGEST_RUN, size, *(matrix.run() for matrix in its))
+            for its, size in zip(parts, sizes, strict=True)
         ]
         runs = _choose_runs(set(zip(sizes, own_runs, strict=True)))
         self.lane_of = [0 if run >= runs[0] else 1 for run in own_runs]
-        self.starts, self.lanes, self.size = [0] * len(entries), [], 0
+        self.starts, self.lanes, self.size = [0] * len(shapes), [], 0
         for lane, run in enumerate(runs):
             start = self.size
             for k in (k for k, its in enumerate(self.lane_of) if its == lane):

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from mlip_muon.optim import _torch
 from mlip_muon.optim.engine.driver import Driver
 from mlip_muon.optim.engine.stepper import Stepper
+from mlip_muon.optim.structure.blocks import Block, matrices
 
 DWARFED = 1 / 3  # of a block's size; SchNet diverged at about a half
 
@@ -23,15 +24,23 @@ def _matrix_drivers(stepper: Stepper) -> Iterator[tuple[int, Driver]]:
 def update_sizes(stepper: Stepper) -> dict[str, Tensor]:
     """‖last change‖ / ‖weights‖ of each matrix, by parameter name."""
     sizes = {}
-    for _, driver in _matrix_drivers(stepper):
-        found: list[dict[int, Tensor]] = [{} for _ in driver.entries]
-        for (member, change), (_, weight) in zip(
-            driver.lengths(True), driver.lengths(), strict=True
-        ):
-            found[member.parameter][member.order] = torch.where(change > 0, change / weight, 0)
-        for entry, parts in zip(driver.entries, found, strict=True):
-            sizes[entry.name] = torch.cat([parts[order] for order in sorted(parts)])
+    for entry, weights, change in stepper.last_changes():
+        if entry.blocks:
+            moved, size = (_lengths(x, entry.blocks) for x in (change, weights))
+            sizes[entry.name] = torch.where(moved > 0, moved / size, 0)
     return sizes
+
+
+def _lengths(values: Tensor, blocks: Sequence[Block]) -> Tensor:
+    flat = values.reshape(-1)
+
+    def squares(piece: Block) -> Tensor:
+        view = flat.as_strided(piece.shape, piece.strides, flat.storage_offset() + piece.offset)
+        return view.square().sum((1, 2))
+
+    return torch.cat(
+        [torch.stack([*map(squares, x.pieces)]).sum(0) for x in matrices(blocks)]
+    ).sqrt()
 
 
 class Lookout:

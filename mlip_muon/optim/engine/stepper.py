@@ -1,6 +1,6 @@
 """One step of all groups: it is taken by all of them, or by none."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -54,10 +54,14 @@ class Stepper:
     """
 
     def __init__(
-        self, sections: Sequence[Section], clocks: Sequence[Mapping[str, Any]], compile: bool
+        self,
+        sections: Sequence[Section],
+        clocks: Sequence[Mapping[str, Any]],
+        compile: bool,
+        device: torch.device | None = None,
     ) -> None:
         self.sections, self.is_captured = sections, False
-        self.device = next(p.device for section in sections for p, _ in section.members)
+        self.device = device or next(p.device for section in sections for p, _ in section.members)
         rows, owners = [x.dials() for x in sections], [x.group for x in sections]
         self.dials = Dials(rows, clocks, owners, self.device)
         self.drivers: list[tuple[int, Driver | FusedDriver]] = []
@@ -117,14 +121,7 @@ class Stepper:
         return self.structure, options, {key: id(x) for key, x in self.dials.linked.items()}
 
     def gradients(self) -> list[Gradients]:
-        found = [[p.grad for p in driver.params] for _, driver in self.drivers]
-        for (_, driver), grads in zip(self.drivers, found, strict=True):
-            for grad, entry in zip(grads, driver.entries, strict=True):
-                if grad is not None and grad.layout != torch.strided:
-                    raise ValueError(
-                        f"{entry.name} has a sparse gradient. Give its layer sparse=False."
-                    )
-        return found
+        return [checked_gradients(zip(x.params, x.entries, strict=True)) for _, x in self.drivers]
 
     def step(
         self,
@@ -143,7 +140,7 @@ class Stepper:
         work = [(*pair, grads) for pair, grads in zip(self.drivers, gradients, strict=True)]
         with _torch.full_precision(self.device):
             if grad_scale is not None:
-                _unscale(gradients, grad_scale)
+                unscale(gradients, grad_scale)
             sizes: list[Tensor] = []
             for _, driver, grads in work:
                 found = driver.load(grads)
@@ -151,15 +148,7 @@ class Stepper:
                 sizes += (
                     found if is_here or not found else [torch.stack([*found]).sum().to(self.device)]
                 )
-            stacked = torch.stack(sizes)
-            ok = (stacked - stacked).any().logical_not_()  # `isfinite` takes more calls
-            if self.dials.linked:
-                ok &= self.dials.are_sound()
-            for skip in skips:
-                if isinstance(skip, Tensor):
-                    ok &= skip.to(self.device).reshape(()).logical_not()
-                elif skip:
-                    ok.zero_()
+            ok = self.is_sound(sizes, skips)
             self.dials.begin(ok)
 
             batched = [(row, x, grads) for row, x, grads in work if isinstance(x, Driver)]
@@ -169,10 +158,7 @@ class Stepper:
                 x.begin(self.dials.now[row], ok)
             self._advance([driver for _, driver, _ in batched])
             for row, driver, grads in work:
-                section = self.sections[row]
-                # None where only the device knows it.
-                is_fixed = not self.is_captured and (row, "weight_decay") not in self.dials.linked
-                decay = section.values["weight_decay"] if is_fixed else None
+                section, decay = self.sections[row], self.known_decay(row)
                 if isinstance(driver, Driver):
                     driver.refresh(None if self.is_captured else calls[section.group])
                     driver.write(grads, may_decay=decay != 0)
@@ -182,8 +168,41 @@ class Stepper:
                 _torch.copy_all(idle, kept)
             self.dials.end()
 
+    def is_sound(self, sizes: Sequence[Tensor], skips: Sequence[Any]) -> Tensor:
+        """A scalar: whether all `sizes` are finite, the options in range, and no skip is asked."""
+        stacked = torch.stack([*sizes]) if sizes else torch.zeros(1, device=self.device)
+        ok = (stacked - stacked).any().logical_not_()  # `isfinite` takes more calls
+        if self.dials.linked:
+            ok &= self.dials.are_sound()
+        for skip in skips:
+            if isinstance(skip, Tensor):
+                ok &= skip.to(self.device).reshape(()).logical_not()
+            elif skip:
+                ok.zero_()
+        return ok
 
-def _unscale(gradients: list[Gradients], grad_scale: Tensor) -> None:
+    def known_decay(self, row: int) -> float | None:
+        """None where only the device knows it."""
+        is_fixed = not self.is_captured and (row, "weight_decay") not in self.dials.linked
+        return self.sections[row].values["weight_decay"] if is_fixed else None
+
+    def last_changes(self) -> Iterator[tuple[Entry, Tensor, Tensor]]:
+        """The weights and their change without decay, of the parameters that are batched."""
+        for _, driver in self.drivers:
+            if isinstance(driver, Driver):
+                yield from zip(driver.entries, driver.params, driver.views, strict=True)
+
+
+def checked_gradients(members: Iterable[tuple[Tensor, Entry]]) -> Gradients:
+    grads = []
+    for p, entry in members:
+        grads.append(grad := p.grad)
+        if grad is not None and grad.layout != torch.strided:
+            raise ValueError(f"{entry.name} has a sparse gradient. Give its layer sparse=False.")
+    return grads
+
+
+def unscale(gradients: list[Gradients], grad_scale: Tensor) -> None:
     """In place, as `GradScaler` does for an optimizer that waits for the device."""
     factor = grad_scale.double().reciprocal().float().reshape(())
     for grads in gradients:

@@ -41,8 +41,21 @@ def refresh(state: Any, options: Any) -> Any:
 def iterate(covariance: Tensor, basis: Tensor, second: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     """One step of orthogonal iteration: the next basis, and `second` in its order along `axis`."""
     product = torch.bmm(covariance, basis)
+    return _sorted_basis(product, (basis * product).sum(1), basis, second, axis)
+
+
+def turn(covariance: Tensor, second: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """The same, for a covariance that is kept in its basis. The result is in that basis too."""
+    identity = torch.eye(covariance.shape[1], dtype=covariance.dtype, device=covariance.device)
+    values = covariance.diagonal(dim1=1, dim2=2)
+    return _sorted_basis(covariance.clone(), values, identity.expand_as(covariance), second, axis)
+
+
+def _sorted_basis(
+    product: Tensor, values: Tensor, basis: Tensor, second: Tensor, axis: int
+) -> tuple[Tensor, Tensor]:
     # Padding has eigenvalue 0 and starts last: a stable sort keeps it from mixing in.
-    values = (basis * product).sum(1).clamp(min=0)
+    values = values.clamp(min=0)
     order = values.argsort(dim=1, descending=True, stable=True)
     shifted = product.div_(values.amax(1).view(-1, 1, 1) + TINY).add_(basis, alpha=SHIFT)
     columns = order.unsqueeze(1).expand_as(basis)

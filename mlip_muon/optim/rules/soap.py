@@ -96,6 +96,7 @@ SOAP = Rule(
     blocks=Stage(direction, init),
     scale=lambda inputs, outputs, options: 0.2 * (inputs * outputs) ** 0.5,  # entries of 0.2
     refresh=eigenbasis.refresh,
+    max_side=lambda options: options.max_side,
     length=lambda inputs, outputs: 1.0,
     squares=True,
 )

@@ -1,12 +1,12 @@
 """The plan: what the optimizer does with each parameter, and why."""
 
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from math import prod
 from typing import Any, NamedTuple
 
-from mlip_muon.optim.structure.blocks import Block, matrices
+from mlip_muon.optim.structure.blocks import Block, Matrix, matrices
 
 
 class Entry(NamedTuple):
@@ -31,17 +31,26 @@ class Entry(NamedTuple):
 
     def describe_blocks(self) -> str:
         """Such as `32x96, 3*(32x32)`, in inputs x outputs."""
-        counts: Counter[str] = Counter()
-        for (count, inputs, outputs), _ in matrices(self.blocks):
-            counts[f"{inputs}x{outputs}"] += count
-        return ", ".join(size if n == 1 else f"{n}*({size})" for size, n in counts.items()) or "-"
+        return describe(matrices(self.blocks))
+
+
+def describe(found: Iterable[Matrix]) -> str:
+    counts: Counter[str] = Counter()
+    for (count, inputs, outputs), _ in found:
+        counts[f"{inputs}x{outputs}"] += count
+    return ", ".join(size if n == 1 else f"{n}*({size})" for size, n in counts.items()) or "-"
 
 
 @dataclass(frozen=True)
 class Plan:
-    """The entries of a model's trainable parameters. `print` it for a table."""
+    """The entries of a model's trainable parameters. `print` it for a table.
+
+    An optimizer's own plan also has `remarks` by name, and `Auto`'s the entries of its state.
+    """
 
     entries: tuple[Entry, ...]
+    remarks: Mapping[str, str] = field(default_factory=dict, compare=False)
+    state_size: int | None = field(default=None, compare=False)
 
     def __iter__(self) -> Iterator[Entry]:
         return iter(self.entries)
@@ -68,11 +77,15 @@ class Plan:
                 e.rule,
                 "yes" if e.decay else "no",
                 e.describe_blocks(),
-                e.reason,
+                "; ".join(filter(None, [e.reason, self.remarks.get(e.name)])),
             )
             for e in self
         ]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         shares = ", ".join(f"{rule} {share:.1%}" for rule, share in self.shares().items())
-        return "\n".join([*lines, f"Share of the weights: {shares}"])
+        lines.append(f"Share of the weights: {shares}")
+        if self.state_size:
+            ratio = self.state_size / (2 * sum(prod(entry.shape) for entry in self))
+            lines.append(f"State: {self.state_size:,} numbers, {ratio:.2f} times AdamW's")
+        return "\n".join(lines)

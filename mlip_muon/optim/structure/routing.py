@@ -113,14 +113,7 @@ def route_by_shape(name: str, p: Tensor) -> Route:
     blocks = blocks_by_shape(p)
     rule, reason = ("muon", "2-D") if blocks else ("adamw", "not 2-D")
     entry = Entry(name, tuple(p.shape), rule, is_wide(p), reason, blocks)
-    usual, whole = (
-        f"{name} has {p.numel()} weights but is not 2-D, and {fate}. Pass the model in place of "
-        "its parameters, so that its blocks can be found."
-        if not blocks and p.numel() >= LARGE
-        else ""
-        for fate in _FATES
-    )
-    return Route(p, entry, (), usual, Route(p, entry, (), whole))
+    return Route(p, entry)
 
 
 def _collect(model: nn.Module, routing: int) -> tuple[dict[Tensor, Layout], dict[Tensor, str]]:

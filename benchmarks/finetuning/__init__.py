@@ -1,0 +1,1 @@
+"""Fine-tuning of two foundation models: `python -m benchmarks.finetuning`."""

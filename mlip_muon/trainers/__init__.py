@@ -1,0 +1,1 @@
+"""One adapter for each trainer that does not take an optimizer as it is."""

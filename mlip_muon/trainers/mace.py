@@ -1,0 +1,101 @@
+"""`mace_run_train` with our optimizers: `mlip-muon-mace [--matrix_rule auto] MACE's arguments`."""
+
+import argparse
+import logging
+import sys
+from typing import Any
+from unittest.mock import patch
+
+from torch import nn
+
+from mlip_muon.optim import SOAP, Auto, Muon
+from mlip_muon.optim.groups import split_groups
+from mlip_muon.optim.optimizer import BlockOptimizer
+from mlip_muon.optim.rules.soap import SOAPOptions
+from mlip_muon.optim.structure.routing import route
+from mlip_muon.trainers.launcher import Launcher
+
+LAUNCHER = Launcher("mlip-muon-mace", "mace-torch", "0.3.17")
+RULES = {"muon": Muon, "soap": SOAP, "auto": Auto}
+
+
+def _optimizer(
+    model: nn.Module, options: dict[str, Any], own: argparse.Namespace, pretrained: bool
+) -> BlockOptimizer:
+    """MACE's groups, each split into its matrices and the rest, which keep its rate and decay."""
+    groups, is_auto = [], own.matrix_rule == "auto"
+    include = r"\.skip_tp\." if own.matrix_skip_tp and not is_auto else None  # Auto takes it anyway
+    routes = {x.parameter: x for x in route(model, include)}
+    if is_auto and not options["lr"] > 0:
+        raise ValueError(f"--lr is {options['lr']}. Leave it out, or give a positive rate.")
+    for group in options["params"]:
+        # Both rules take the rate as it is, since stage two sets one rate for every group.
+        shared = {"lr": options["lr"]} | {k: v for k, v in group.items() if k != "params"}
+        members = [routes[p] for p in group["params"] if p in routes]
+        adam = shared | {"betas": options["betas"], "amsgrad": options["amsgrad"]}
+        if own.matrix_rule == "soap":
+            adam["anneal"] = SOAPOptions.anneal
+        if is_auto:  # its multiplier is MACE's current rate over its first
+            adam = shared = shared | {"lr_ratio": 1 / options["lr"], "pretrained": pretrained}
+        groups += split_groups(members, shared, adam)
+    return RULES[own.matrix_rule](groups, lr=options["lr"])
+
+
+def _read(read: Any, io: Any, path: str, device: Any = None) -> Any:
+    try:
+        return read(io, path, device)
+    except Exception as error:
+        raise LAUNCHER.refusal(
+            f"cannot read {path} ({error}). Restore it, or move it away."
+        ) from None
+
+
+def _restore(restore: Any, *_: Any, state: Any, checkpoint: dict[str, Any], strict: bool) -> None:
+    try:
+        state.optimizer.load_state_dict(checkpoint["optimizer"])
+        restore(state, checkpoint, strict)
+    except (ValueError, RuntimeError) as error:
+        raise LAUNCHER.refusal(f"cannot restart from this checkpoint. {error}") from None
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--matrix_rule", choices=RULES, default="muon")
+    parser.add_argument("--matrix_skip_tp", action="store_true")
+    own, theirs = parser.parse_known_args()
+
+    def run(mace_run: Any, args: argparse.Namespace) -> None:
+        own.lr = args.lr  # before multihead fine-tuning overwrites it
+        mace_run(args)
+
+    def make(mace_options: Any, args: argparse.Namespace, model: nn.Module) -> BlockOptimizer:
+        if args.lbfgs or args.optimizer == "schedulefree":
+            raise LAUNCHER.refusal(
+                "--lbfgs and --optimizer schedulefree replace the optimizer. Leave them out."
+            )
+        if own.matrix_rule == "auto" and own.lr > 0:
+            # Stage two's rate is not overwritten, and must keep its ratio to the first.
+            args.swa_lr *= args.lr / own.lr
+            if args.swa and args.swa_lr > args.lr:
+                LAUNCHER.say(
+                    f"stage two will take steps {args.swa_lr / args.lr:.3g} times as long. Leave "
+                    "out --lr, or lower --stage_two_lr."
+                )
+        try:
+            optimizer = _optimizer(
+                model, mace_options(args, model), own, args.foundation_model is not None
+            )
+        except ValueError as error:
+            raise LAUNCHER.refusal(str(error)) from None
+        logging.info("The optimizer is mlip-muon's %s.", type(optimizer).__name__)
+        return optimizer
+
+    replacements: dict[str, Any] = {
+        "mace.cli.run_train.run": run,
+        "mace.cli.run_train.get_params_options": make,
+        "mace.cli.run_train.get_optimizer": lambda _, args, optimizer: optimizer,
+        "mace.tools.checkpoint.CheckpointIO.load": _read,
+        "mace.tools.checkpoint.CheckpointBuilder.load_checkpoint": _restore,
+    }
+    with LAUNCHER.replacing(replacements), patch.object(sys, "argv", [sys.argv[0], *theirs]):
+        sys.modules["mace.cli.run_train"].main()

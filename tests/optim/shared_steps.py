@@ -1,0 +1,65 @@
+"""Run by test_sharing.py under torchrun: `shared_steps.py FOLDER FIRST_STEP`."""
+
+import copy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import fully_shard
+
+from mlip_muon import SOAP, Auto
+from tests.optim.reference import Count
+from tests.optim.test_sharing import LAST, MIDDLE, Network, build, state_size, train
+
+dist.init_process_group("gloo")
+folder, first = Path(sys.argv[1]), int(sys.argv[2])
+world, rank = dist.group.WORLD, dist.get_rank()
+
+for kind in "ddp", "fsdp":
+    model = Network()
+    if kind == "fsdp":
+        fully_shard(model.wide)
+        fully_shard(model)
+        for cls in Auto, SOAP:
+            with pytest.raises(ValueError, match=r"is sharded.*process_group"):
+                cls(model)
+    else:
+        model = nn.parallel.DistributedDataParallel(model)
+    optimizer = build(model, process_group=world)
+    if first:
+        state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+        dcp.load(state, checkpoint_id=folder / kind)
+        set_state_dict(
+            model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+        )
+    train(model, optimizer, range(first, LAST if first else MIDDLE), may_skip=rank == 1)
+    state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+    if not first:
+        dcp.save(state, checkpoint_id=folder / kind)
+    found = {
+        "weights": {k: getattr(x, "full_tensor", x.clone)() for k, x in state["model"].items()},
+        "state": state_size(optimizer),
+        "sizes": optimizer.update_sizes(),
+        "skipped": optimizer.skipped_steps,
+        "share": copy.deepcopy(optimizer.state_dict()),
+    }
+    with Count() as count:
+        optimizer.step()
+    found["collectives"] = sum(
+        name.startswith(("allreduce", "allgather", "alltoall")) for name in count.names
+    )
+    torch.save(found, folder / f"{kind}-{first}-{rank}.pt")
+with pytest.raises(TypeError, match="share"):
+    copy.deepcopy(optimizer)
+
+# More processes than matrices.
+layer = nn.Linear(3, 3, bias=False)
+nn.init.ones_(layer.weight).grad = torch.ones(3, 3)
+Auto(layer, process_group=world).step()
+assert (layer.weight < 1).all()
+dist.destroy_process_group()
