@@ -68,6 +68,7 @@ class Trainer:
         self.position = Position()
         # This epoch's sum of the loss, and its steps that were skipped. They stay on the device.
         self.tally = torch.zeros(2, dtype=torch.float64, device=team.device)
+        self._read_ahead: Any = None  # the next step's inputs
         self._weights: list[Tensor] = list(self.model.parameters())
         self._average: list[Tensor] = list(self.averaged.parameters())
 
@@ -77,17 +78,21 @@ class Trainer:
         order = np.random.default_rng([config.seed, at.epoch]).permutation(self.indices)
         batches = self.dataset.partition(order, config.batch_size, config.batch_edges)
         for inputs in feed(self._load, batches[at.batch :], self.team.device):
+            self._read_ahead = inputs
             factor = rate_factor(
                 (at.epoch + (at.batch + 0.5) / len(batches)) / config.epochs, config.warmup
             )
             for group, peak in zip(self.optimizer.param_groups, self.peaks, strict=True):
                 group["lr"] = peak * factor
-            self._learn(*inputs)
+            self.step(batches[at.batch])
             at.batch, at.step = at.batch + 1, at.step + 1
             yield (at.epoch + at.batch / len(batches)) / config.epochs
 
     def step(self, batch: np.ndarray) -> None:
-        (inputs,) = feed(self._load, [batch], self.team.device)
+        (inputs,) = (
+            [self._read_ahead] if self._read_ahead else feed(self._load, [batch], self.team.device)
+        )
+        self._read_ahead = None
         self._learn(*inputs)
 
     def _load(self, batch: np.ndarray) -> tuple[Graph, Labels, Tensor]:
