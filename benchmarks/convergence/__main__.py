@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from benchmarks.convergence import report, search
-from benchmarks.convergence.cases import CASES
+from benchmarks.convergence.cases import CASES, WIDTHS
 from benchmarks.convergence.optimizers import OURS, PEERS
 from benchmarks.convergence.runs import RECORDS, Runs
 from benchmarks.timing import set_up
@@ -20,17 +20,31 @@ def outcome(runs: Runs, case: str, seeds: int) -> report.Outcome:
     return report.Outcome(results, steps, runs.timing(case))
 
 
+def against_adamw(runs: Runs, case: str, seeds: int) -> list[str]:
+    jobs = search.tuned(runs, case, "adamw"), search.default(case, "auto")
+    adamw, auto = (search.result(runs, job, seeds) for job in jobs)
+    steps = search.share_of_steps(runs, auto, adamw.mean("validation"), seeds)
+    return [case, report.error(adamw), report.error(auto), report.share(steps)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.convergence", description=__doc__)
     parser.add_argument("data", type=Path, help="A folder of data sets; see docs/benchmarks.md.")
     parser.add_argument("--records", type=Path, default=RECORDS, help="A new file starts afresh.")
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument(
+        "--cases", nargs="+", choices=CASES, default=[x for x in CASES if x not in WIDTHS]
+    )
     parser.add_argument("--seeds", type=int, default=1, help="At least so many, after tuning.")
     parser.add_argument("--plot", type=Path, help="Write the README's plot to this file.")
     parser.add_argument("--only", nargs="+", choices=OURS, help="Just these, with no peer.")
     parser.add_argument("--factors", nargs="+", type=float, default=[1], help="On their rates.")
+    parser.add_argument("--widths", action="store_true", help="A narrow and a wide network.")
     options = set_up(parser)
     runs = Runs(options.records.resolve(), options.data.resolve(), options.device)
+    if options.widths:
+        rows = [against_adamw(runs, case, options.seeds) for case in WIDTHS]
+        report.table(["case", "adamw", "auto", "steps to AdamW's"], rows)
+        return
     if options.only:
         columns = [(name, factor) for name in options.only for factor in options.factors]
         rows = [

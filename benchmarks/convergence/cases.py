@@ -40,6 +40,9 @@ CASES = {
     "ours-liquid": Case("ours", "liquid", 16, 4, 312, "decay", unseen=True),
     "mace-train": Case("mace", "acac", 16, 5, 600, "mace_run_train", unseen=True),
 }
+# Against AdamW alone, to see what width does.
+WIDTHS = {f"schnet-{n}": Case("schnet", "acac", n, 4, 480, "decay") for n in (32, 256)}
+CASES |= WIDTHS
 
 
 class Job(NamedTuple):

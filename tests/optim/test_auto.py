@@ -104,7 +104,7 @@ def auto(weight, grads, factor):
             first[e] = beta * first[e] + (1 - beta) * g
             ahead = left.T @ (beta * first[e] + (1 - beta) * g) @ right
             update = left @ (ahead / ((second / second.max()).sqrt() + floor) ** 1.4) @ right.T
-            rate = 0.085 * min(1, steps[e] / 10) / (1 + 50 * travel[e])
+            rate = 0.085 * min(1, steps[e] / 10) / (1 + 35 * travel[e])
             travel[e] += rate**2
             weight[e] -= factor * rate * size * update / update.square().mean().sqrt()
         for axis in (0, 1) if age <= 5 or age % 5 == 1 else ():
@@ -276,15 +276,18 @@ def test_a_wide_layer_is_taken_as_its_tiles_and_the_plan_says_so():
     assert "sides above 128 are not rotated" in str(SOAP(wide).plan)
 
 
-def test_fine_tuning_learns_a_nearby_task_without_first_undoing_the_old():
+def test_fine_tuning_learns_a_nearby_task_and_stays_near_the_old_weights():
     model, old = network(), task(0)
     errors(model, Auto(model), old, 400)
 
     def new(x):
         return old(x) + 0.1 * task(1)(x)
 
-    twin = copy.deepcopy(model)
+    twin, before = copy.deepcopy(model), weights(model)
     start = (model(PROBES) - new(PROBES)).square().mean().sqrt()
     tuned = errors(model, Auto(model, pretrained=True), new, 150)
     assert tuned.max() < 1.05 * start and tuned[-1] < 0.5 * start
-    assert errors(twin, Auto(twin), new, 150).max() > 1.5 * start
+    errors(twin, Auto(twin), new, 150)
+    for name, share in ("2.weight", 0.3), ("2.bias", 0.03):
+        near, far = ((weights(x)[name] - before[name]).norm() for x in (model, twin))
+        assert 0 < near < share * far
