@@ -22,6 +22,7 @@ from mlip_muon.potential import Potential, load_potential
 from mlip_muon.potential.compile import Compiled, tensors_of, with_spare_frame
 from mlip_muon.potential.device import choose_device
 from mlip_muon.potential.export import SUFFIXES, Exported, load_exported
+from mlip_muon.potential.storage import restored
 
 __all__ = ["PotentialCalculator"]
 
@@ -40,6 +41,7 @@ class PotentialCalculator(Calculator):
 
     implemented_properties = ["energy", "free_energy", "energies", "forces", "stress"]  # noqa: RUF012
 
+    @torch.inference_mode(False)  # forces need autograd
     def __init__(
         self,
         model: Potential | str | PathLike[str],
@@ -53,8 +55,9 @@ class PotentialCalculator(Calculator):
         if dtype is not None:
             dtype = check_choice("dtype", str(dtype).removeprefix("torch."), ("float32", "float64"))
         self._function: Exported
+        self._arguments = {"device": device, "dtype": dtype, "compile": compile, "skin": skin}
         if not isinstance(model, Potential) and Path(model).suffix in SUFFIXES:
-            self._function, header = load_exported(Path(model))
+            self._function, header = load_exported(model := Path(model).absolute())
             cutoff, self.elements = header["cutoff"], header["elements"]
             self.device, self.dtype = (
                 choose_device(header["device"]),
@@ -74,12 +77,33 @@ class PotentialCalculator(Calculator):
             self.dtype = getattr(torch, dtype) if dtype else model.dtype
             model.to(self.device, self.dtype).eval().requires_grad_(False)
             self._function = _as_function(model, compile)
-        self.neighbours = SkinList(cutoff, skin)
+        self._arguments["model"], self.neighbours = model, SkinList(cutoff, skin)
 
+    def set(self, **changes: Any) -> dict[str, Any]:
+        if changes:
+            raise InputError(f"{min(changes)} cannot be set. Make a new PotentialCalculator.")
+        return {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Compiled code does not pickle, so a copy is made anew. An exported file must remain."""
+        arguments = dict(self._arguments)
+        if isinstance(model := arguments["model"], Potential):
+            arguments["model"] = model.config, model.elements, model.state_dict()
+        return {"arguments": arguments, "atoms": self.atoms, "results": self.results}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        arguments = dict(state["arguments"])
+        if isinstance(arguments["model"], tuple):
+            arguments["model"] = restored(*arguments["model"])
+        PotentialCalculator.__init__(self, **arguments)
+        self.atoms, self.results = state["atoms"], state["results"]
+
+    @torch.inference_mode(False)
     def calculate(
         self, atoms: Atoms | None = None, properties: Any = None, system_changes: Any = all_changes
     ) -> None:
         super().calculate(atoms, properties, system_changes)
+        self.results = {}  # so that a failure does not leave those of the last structure
         atoms = self.atoms
         if atoms is None or len(atoms) == 0:
             raise InputError("there are no atoms to calculate.")

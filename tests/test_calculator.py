@@ -1,8 +1,11 @@
 """The calculator, on the models in models/."""
 
+import pickle
+
 import ase.io
 import numpy as np
 import pytest
+import torch
 from ase import Atoms, units
 from ase.build import bulk, molecule
 from ase.calculators.calculator import PropertyNotImplementedError
@@ -80,3 +83,23 @@ def test_refusals():
         calculator.get_forces(Atoms("H", pbc=True))
     with pytest.raises(PropertyNotImplementedError):
         calculator.get_stress(molecule("H2O"))
+
+
+def test_it_pickles_and_works_in_inference_mode():
+    atoms = bulk("Si", cubic=True)
+    atoms.rattle(0.1)
+    calculator = PotentialCalculator(SILICON, dtype="float64", skin=0.2)
+    with torch.inference_mode():
+        copied = pickle.loads(pickle.dumps(calculator))
+        forces = copied.get_forces(atoms)
+    np.testing.assert_array_equal(forces, calculator.get_forces(atoms))
+    with pytest.raises(InputError, match="dtype cannot be set"):
+        calculator.set(dtype="float32")
+
+
+def test_a_failed_call_leaves_no_result_of_the_last():
+    calculator, water = PotentialCalculator(SILICON), molecule("H2O")
+    calculator.get_potential_energy(bulk("Si"))
+    for call in calculator.calculate, calculator.get_potential_energy:
+        with pytest.raises(InputError, match="has not seen H, O"):
+            call(water)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
@@ -35,6 +36,13 @@ def save_potential(model: Potential, path: str | PathLike[str]) -> None:
     write_atomically(Path(path), safetensors.torch.save(tensors, {"mlip_muon": json.dumps(header)}))
 
 
+def restored(config: ModelConfig, elements: Sequence[int], tensors: dict[str, Tensor]) -> Potential:
+    with torch.random.fork_rng(devices=[]):  # the initial weights are thrown away
+        model = Potential(config, elements)
+    model.to(tensors["embedding.weight"].dtype).load_state_dict(tensors)
+    return model
+
+
 def load_potential(path: str | PathLike[str]) -> Potential:
     """The saved model, on the CPU and in evaluation mode. Nothing in the file is executed."""
     if not Path(path).is_file():
@@ -46,9 +54,7 @@ def load_potential(path: str | PathLike[str]) -> Potential:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if _checksum(tensors) != header["sha256"]:
             raise ValueError("wrong checksum")
-        with torch.random.fork_rng(devices=[]):  # the initial weights are thrown away
-            model = Potential(ModelConfig(**header["config"]), header["elements"])
-        model.to(tensors["embedding.weight"].dtype).load_state_dict(tensors)
+        model = restored(ModelConfig(**header["config"]), header["elements"], tensors)
     except InputError:
         raise
     except (SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
