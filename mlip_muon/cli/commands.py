@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +10,9 @@ from pathlib import Path
 from mlip_muon.cli.options import Parser, add_options, build, read_file
 from mlip_muon.errors import InputError, nearest
 from mlip_muon.memory import keep_freed_memory
+
+# torch has no class for it on a CPU.
+OUT_OF_MEMORY = re.compile("can't allocate memory|out of memory|bad_alloc")
 
 
 def _train(parser: Parser, words: Sequence[str]) -> None:
@@ -113,6 +117,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         print(
             f"mlip-muon: {error}. Check the path, its permissions and the free space.",
+            file=sys.stderr,
+        )
+        return 2
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not OUT_OF_MEMORY.search(str(error)):
+            raise
+        print(
+            "mlip-muon: out of memory. Lower --batch-edges when training. If one frame is too "
+            "large, use smaller frames, or a lower --model.cutoff or --model.width.",
             file=sys.stderr,
         )
         return 2

@@ -69,7 +69,7 @@ class Dataset:
     ) -> None:
         self._real = torch.empty(0, dtype=dtype).numpy().dtype
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+        weakref.finalize(self, self._file.raw.close)  # with no flush, which a full disk fails
         self._digest = hashlib.sha256()
         self.keys: dict[str, dict[str, None]] = {kind: {} for kind in KINDS}
         records, compositions = [], []
@@ -113,8 +113,16 @@ class Dataset:
         ):
             self._digest.update(array.tobytes())
         offset = self._file.tell()
-        self._file.write(np.concatenate([vectors, forces]).astype(self._real).tobytes())
-        self._file.write(np.concatenate([pairs.ravel(), atoms.numbers]).astype(np.int32).tobytes())
+        reals = np.concatenate([vectors, forces]).astype(self._real)
+        integers = np.concatenate([pairs.ravel(), atoms.numbers]).astype(np.int32)
+        try:
+            self._file.write(reals.tobytes() + integers.tobytes())
+            self._file.flush()
+        except OSError as error:
+            raise InputError(
+                f"its neighbours cannot be stored in {tempfile.gettempdir()} ({error.strerror}). "
+                "Point TMPDIR at a disk with room."
+            ) from None
         volume, squares = stress_volume(atoms), np.square(forces).sum()
         return Record(offset, len(atoms), len(pairs), volume, float(energy), squares, stress)
 

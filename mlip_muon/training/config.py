@@ -16,7 +16,8 @@ class TrainConfig(ReadConfig):
     Attributes:
         epochs: Passes over the training frames. The schedule is fitted to them.
         batch_size: Frames in a step, over all processes.
-        batch_edges: The most edges in a step, which bounds its memory.
+        batch_edges: The most edges in a step, which bounds its memory. By default, about 2 GB's
+            worth on a CPU and 10 GB's on each GPU.
         seed: Of the initial weights, the validation split and the order of the frames.
         optimizer: auto, soap, muon or adamw. If none is named, a resumed run keeps its own, and a
             new one takes auto, or soap if it is given `lr` or a `soap_` option.

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from filelock import FileLock, Timeout
 
 from mlip_muon.errors import InputError
 from mlip_muon.files import write_atomically
@@ -25,17 +26,21 @@ class RunDirectory:
         self.history = path / "history.jsonl"
         self.curve = path / "learning_curve.png"
         self.parity = path / "parity.png"
+        self._lock = FileLock(path / ".lock", timeout=0)
+        self._waiting: TrainConfig | None = None  # the options of a run that has not yet saved
 
     def _results(self) -> list[Path]:
         """In the order in which they can be removed, leaving a run that still resumes."""
         return [self.parity, self.curve, self.history, self.model, self.checkpoint]
 
     def inspect(self, resume: bool, overwrite: bool) -> dict[str, Any] | None:
-        """The checkpoint to resume from, if any. Nothing is changed."""
+        """The checkpoint to resume from, if any. It locks a directory that exists."""
         if resume and overwrite:
             raise InputError("--resume and --overwrite contradict each other. Choose one.")
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file. Give --out a directory.")
+        if self.path.exists():
+            self.lock()
         if resume and self.checkpoint.exists():
             return load_checkpoint(self.checkpoint)
         found = [path.name for path in self._results() if path.exists()]
@@ -51,11 +56,37 @@ class RunDirectory:
             )
         return None
 
-    def start(self, config: TrainConfig) -> None:
-        self.path.mkdir(parents=True, exist_ok=True)
-        for path in self._results():
-            path.unlink(missing_ok=True)
-        write_atomically(self.config, yaml.safe_dump(asdict(config), sort_keys=False).encode())
+    def lock(self) -> None:
+        """Keep other runs out until `release`. The system frees the lock of a killed process."""
+        try:
+            self._lock.acquire()
+        except Timeout:
+            raise InputError(
+                f"another run is writing into {self.path}. Wait for it, or give another --out."
+            ) from None
+
+    def release(self) -> None:
+        self._lock.release(force=True)
+
+    def start(self, config: TrainConfig, resume: bool, overwrite: bool) -> None:
+        """An old run stays whole until this one has something to save."""
+        if not self._lock.is_locked:
+            self.path.mkdir(parents=True, exist_ok=True)
+            if self.inspect(resume, overwrite):
+                raise InputError(f"another run has just written into {self.path}. Start again.")
+        self._waiting = config
+        if not any(path.exists() for path in self._results()):
+            self.take_over()
+
+    def take_over(self) -> None:
+        """Remove what is left of an old run, but for its model, which only a new one replaces."""
+        if self._waiting:
+            for path in self._results():
+                if path != self.model:
+                    path.unlink(missing_ok=True)
+            text = yaml.safe_dump(asdict(self._waiting), sort_keys=False)
+            write_atomically(self.config, text.encode())
+            self._waiting = None
 
     def write_history(self, history: list[dict[str, Any]]) -> None:
         rows = (

@@ -5,6 +5,7 @@ import logging
 import math
 import signal
 import time
+from contextlib import ExitStack
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -54,13 +55,14 @@ def train(
     `resume` continues from the checkpoint in `out`, or starts the run if it has not yet saved one.
     """
     config, directory = config or TrainConfig(), RunDirectory(Path(out))
-    with joined(config.device) as team:
+    with joined(config.device) as team, ExitStack() as stack:
+        stack.callback(directory.release)
         checkpoint = team.from_leader(lambda: directory.inspect(resume, overwrite))
         run = _prepare(data, config, directory, checkpoint, team)
         if checkpoint:
             run.restore(checkpoint)
-        elif team.leads:
-            directory.start(run.trainer.config)
+        else:
+            team.from_leader(lambda: directory.start(run.trainer.config, resume, overwrite))
         with deferred_signals() as received:
             run.fit(received)
         return run.finish()
@@ -81,6 +83,11 @@ def _prepare(
         else:
             model = load_potential(config.init)
         config = setup.with_architecture(config, model.config)
+    if config.batch_edges is None:
+        edges = (
+            checkpoint["config"]["batch_edges"] if checkpoint else setup.most_edges(config, team)
+        )
+        config = replace(config, batch_edges=edges)
     if checkpoint:
         check_same_options(checkpoint, config)
     dtype = getattr(torch, config.dtype)
@@ -91,6 +98,12 @@ def _prepare(
     if team.leads:
         keys = "; ".join(f"{kind} from {', '.join(k)}" for kind, k in dataset.keys.items() if k)
         logger.info("%d training and %d validation frames; %s.", len(kept), len(held), keys)
+        size = len(kept) / len(dataset.partition(kept, config.batch_size, config.batch_edges))
+        if size < len(kept) / math.ceil(len(kept) / config.batch_size):
+            logger.warning(
+                "To bound memory, a batch has about %.1f frames, not %d. --batch-edges is %d.",
+                *(size, config.batch_size, config.batch_edges),
+            )
 
     model = (model or setup.new_model(dataset, kept, config)).to(team.device, dtype)
     if config.compile and team.device.type == "cpu":
@@ -188,6 +201,7 @@ class Run:
             "seconds": time.monotonic() - self._started,
         }
         if self.team.leads:
+            self.directory.take_over()
             save_checkpoint(self.directory.checkpoint, content)
             self._publish()
         self._saved = time.monotonic()

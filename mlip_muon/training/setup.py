@@ -15,6 +15,8 @@ from mlip_muon.training.distributed import Team
 from mlip_muon.training.loss import label_counts
 from mlip_muon.training.metrics import predictions
 
+EDGE_FEATURES = 35_000_000  # 40,000 edges of the default architecture
+
 
 def split(dataset: Dataset, config: TrainConfig) -> tuple[np.ndarray, np.ndarray]:
     """Indices for training and for validation. Isolated atoms always train."""
@@ -38,6 +40,13 @@ def split(dataset: Dataset, config: TrainConfig) -> tuple[np.ndarray, np.ndarray
             "length, or raise --model.cutoff."
         )
     return kept, held
+
+
+def most_edges(config: TrainConfig, team: Team) -> int:
+    """A bound on a batch that keeps a step within about 2 GB on a CPU, and 10 GB on each GPU."""
+    model = config.model
+    features = model.layers * model.width * (model.l_max + 1) ** 2
+    return max(1, EDGE_FEATURES // features * (5 * team.size if team.device.type == "cuda" else 1))
 
 
 def with_architecture(config: TrainConfig, architecture: ModelConfig) -> TrainConfig:
