@@ -2,6 +2,7 @@
 
 import json
 import math
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -66,7 +67,10 @@ class RunDirectory:
             ) from None
 
     def release(self) -> None:
-        self._lock.release(force=True)
+        if self._lock.is_locked:
+            with suppress(PermissionError):  # on Windows, where the release removes it
+                Path(self._lock.lock_file).unlink(missing_ok=True)
+            self._lock.release(force=True)
 
     def start(self, config: TrainConfig, resume: bool, overwrite: bool) -> None:
         """An old run stays whole until this one has something to save."""

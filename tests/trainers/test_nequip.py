@@ -107,7 +107,11 @@ def checkpoint(path):
 
 @pytest.mark.parametrize("name", ["nequip", "allegro"])
 def test_train_stop_resume_and_package(tmp_path, name):
-    ase.io.write(tmp_path / "frames.xyz", molecule_frames(10))
+    frames = molecule_frames(10)
+    for atoms in frames:  # nequip-compile checks a stress, which needs a volume
+        atoms.cell, atoms.pbc = [20, 20, 20], True
+        atoms.calc.atoms = atoms.copy()
+    ase.io.write(tmp_path / "frames.xyz", frames)
 
     def train(out, epochs, *more):
         overrides = [f"hydra.run.dir={out}", f"trainer.max_epochs={epochs}", *more]
