@@ -55,6 +55,7 @@ class PotentialCalculator(Calculator):
         if dtype is not None:
             dtype = check_choice("dtype", str(dtype).removeprefix("torch."), ("float32", "float64"))
         self._function: Exported
+        self._arguments: dict[str, Any]
         self._arguments = {"device": device, "dtype": dtype, "compile": compile, "skin": skin}
         if not isinstance(model, Potential) and Path(model).suffix in SUFFIXES:
             self._function, header = load_exported(model := Path(model).absolute())

@@ -1,5 +1,7 @@
 # mlip-muon train acac/train_300K.xyz --out run --config models/acetylacetone.yaml
-epochs: 200
-optimizer: soap
+epochs: 450
 validation_fraction: 0.05
 compile: true
+model:
+  layers: 5
+  l_max: 3

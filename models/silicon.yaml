@@ -1,10 +1,9 @@
 # mlip-muon train si/train.xyz --out run --config models/silicon.yaml
 epochs: 48
-optimizer: soap
-soap_power: 0.5
 energy_weight: 40
 validation_fraction: 0.05
 compile: true
 model:
+  layers: 4
   l_max: 3
   width: 16

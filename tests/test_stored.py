@@ -25,7 +25,7 @@ from tests.optim.reference import assert_same, run, set_gradients, through_a_fil
 FIRST = ROOT / "tests/stored/1"
 
 
-@pytest.fixture(params=["1", "2", "3"])
+@pytest.fixture(params=["1", "2", "3", "4"])
 def folder(request):
     return FIRST.with_name(request.param)
 
@@ -149,7 +149,7 @@ def test_a_checkpoint_refuses_an_option_that_it_did_not_run_with(folder, tmp_pat
     for name in "checkpoint.pt", "config.yaml":
         shutil.copy(folder / name, tmp_path)
     words = ["train", str(FIRST / "frames.xyz"), "--out", str(tmp_path), "--resume"]
-    assert main([*words, "--soap-power", "0.5"]) == 2
+    assert main([*words, "--optimizer", "soap", "--soap-power", "0.5"]) == 2
     assert "soap_power was None and is 0.5" in capsys.readouterr().err
 
 

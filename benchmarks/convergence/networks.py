@@ -1,5 +1,6 @@
 """Other projects' networks, behind the interface that our trainer drives."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from mlip_muon.potential import ModelConfig, Potential
 
 class _Guest(Potential):
     def __init__(self, config: ModelConfig, *constants: Any) -> None:
-        super().__init__(config, *constants)
+        super().__init__(config, *constants, repulsion=False)
         del self.embedding, self.layers, self.readout
 
     @property
@@ -60,8 +61,9 @@ class SchNet(_Guest):
         return net.lin2(net.act(net.lin1(features)))
 
 
+# None has a repulsive core, so that all that they predict is learnt.
 NETWORKS = {
-    "ours": (Potential, ModelConfig()),
+    "ours": (partial(Potential, repulsion=False), ModelConfig()),
     "nequip": (NequIP, ModelConfig(l_max=1)),
     "schnet": (SchNet, ModelConfig()),
 }

@@ -24,6 +24,7 @@ from mlip_muon.training.loop import Trainer
 from mlip_muon.training.metrics import as_metrics, error_sums, predictions
 from mlip_muon.training.objective import Objective
 from mlip_muon.training.schedule import rate_factor
+from mlip_muon.training.split import split
 
 EVERY = {"alloy": (8, 3)}  # of the training and of the test frames
 SHIFT_FRAMES = 256  # on which the energy's shifts are refitted
@@ -55,8 +56,9 @@ class OurTrainer:
         self.case, self.team = case, Team(device)
         self.frames, self.test = _datasets(tuple(case.files(folder)), case.data)
         is_mixed = case.data == "crystals"
-        split = by_formula(self.frames) if is_mixed else setup.split(self.frames, TrainConfig())
-        self.kept, self.held = split
+        self.kept, self.held = (
+            by_formula(self.frames) if is_mixed else split(self.frames, TrainConfig())
+        )
         self.objective = Objective(self._network(0).fuse().to(device), compile=True)
         self.compile_seconds = seconds(self.stepper(Job("", "adamw", 0, 0)))
 

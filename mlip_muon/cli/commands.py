@@ -38,21 +38,26 @@ def _evaluate(parser: Parser, words: Sequence[str]) -> None:
     from mlip_muon.data import ReadConfig
     from mlip_muon.potential import load_potential
     from mlip_muon.potential.device import choose_device
-    from mlip_muon.training.metrics import error_table, evaluate
+    from mlip_muon.training.metrics import error_table
+    from mlip_muon.training.report import detail_tables, evaluate
 
     parser.add_argument("model", help="A model.safetensors.")
     parser.add_argument("data", nargs="+", help="Files that ASE can read.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object, in eV and Å.")
+    parser.add_argument(
+        "--details", action="store_true", help="With --json, add each config_type and element."
+    )
+    parser.add_argument("--predictions", help="Write them to this new extended XYZ file.")
     parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:N or auto.")
     add_options(parser, ReadConfig)
     flags = parser.read(words)
     model = load_potential(flags.model).to(choose_device(flags.device))
-    metrics = evaluate(model, flags.data, build(ReadConfig, flags))
-    print(
-        json.dumps(metrics)
-        if flags.json
-        else f"{metrics['frames']} frames\n{error_table({'': metrics})}"
-    )
+    config, details = build(ReadConfig, flags), flags.details or not flags.json
+    found = evaluate(model, flags.data, config, details=details, predictions=flags.predictions)
+    if flags.json:
+        print(json.dumps(found))
+    else:
+        print(f"{found['frames']} frames\n{error_table({'': found})}{detail_tables(found)}")
 
 
 def _inspect(parser: Parser, words: Sequence[str]) -> None:

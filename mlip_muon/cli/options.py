@@ -11,6 +11,8 @@ import yaml
 
 from mlip_muon.errors import InputError, located, nearest
 
+TEXTS = ("head", "validation")  # in YAML, `head: 007` is a name, and one file needs no brackets
+
 
 class Parser(jsonargparse.ArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
@@ -88,6 +90,8 @@ def _entries(node: Any, names: list[str], prefix: str = "") -> dict[str, Any]:
             new = {name: yaml.SafeLoader("").construct_document(value)}
             if isinstance(new[name], int) and value.value[:1] == "0" and value.value.isdecimal():
                 new[name] = int(value.value)  # not octal
+            if name in TEXTS and new[name] is not None and isinstance(value, yaml.ScalarNode):
+                new[name] = [value.value] if name == "validation" else value.value
         elif any(known.startswith(f"{name}.") for known in names):
             new = _entries(value, names, f"{name}.") if value.value else {}
         else:

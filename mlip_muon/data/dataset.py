@@ -1,6 +1,8 @@
 """Labelled graphs, built once and kept on disk."""
 
 import hashlib
+import os
+import sys
 import tempfile
 import weakref
 from collections.abc import Sequence
@@ -8,13 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from ase import Atoms
 from ase.data import chemical_symbols
 
 from mlip_muon.data.config import ReadConfig
 from mlip_muon.data.graph import Graph, Labels
 from mlip_muon.data.labels import KINDS
-from mlip_muon.data.neighbours import checked_pairs, stress_volume
-from mlip_muon.data.read import Frame, Sources, read_frames
+from mlip_muon.data.neighbours import checked_pairs, closeness, stress_volume
+from mlip_muon.data.read import Frame, read_frames
+from mlip_muon.data.sources import Sources
 from mlip_muon.errors import InputError, located
 
 
@@ -27,12 +31,13 @@ class Record(NamedTuple):
     volume: float
     energy: float
     forces_squared: float  # summed over atoms and components
+    closeness: float  # of its nearest pair, in sums of covalent radii
     stress: np.ndarray
 
 
 _ROW = np.dtype(
     [(name, "i8") for name in Record._fields[:3]]
-    + [(name, "f8") for name in Record._fields[3:6]]
+    + [(name, "f8") for name in Record._fields[3:7]]
     + [("stress", "f8", 6)]
 )
 
@@ -57,6 +62,11 @@ class Dataset:
         config: Keys and units.
         elements: If given, a frame with any other atomic number is refused.
         dtype: Of the edge vectors and forces.
+        literal: Pass over the units, weights and heads that files declare.
+
+    Attributes:
+        composition: [frames, atomic numbers]: how many atoms of each.
+        weights: [frames, 3]: those of the energy, the forces and the stress; 0 without the label.
     """
 
     def __init__(
@@ -66,26 +76,45 @@ class Dataset:
         config: ReadConfig | None = None,
         elements: Sequence[int] | None = None,
         dtype: torch.dtype = torch.float32,
+        *,
+        literal: bool = False,
     ) -> None:
+        self.cutoff, self._config, self.literal = cutoff, config or ReadConfig(), literal
         self._real = torch.empty(0, dtype=dtype).numpy().dtype
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.raw.close)  # with no flush, which a full disk fails
         self._digest = hashlib.sha256()
         self.keys: dict[str, dict[str, None]] = {kind: {} for kind in KINDS}
-        records, compositions = [], []
-        for frame in read_frames(sources, config or ReadConfig()):
+        self.records, self.weights = np.empty(0, _ROW), np.empty((0, len(KINDS)))
+        self.composition = np.empty((0, len(chemical_symbols)), np.int32)
+        self.config_types: list[str | None] = []
+        self._head: str | None = None
+        self.extend(sources, elements)
+
+    def extend(self, sources: Sources, elements: Sequence[int] | None = None) -> None:
+        """Read more frames, as the first were read."""
+        records, compositions, weights = [], [], []
+        self._file.seek(0, os.SEEK_END)
+        for frame in read_frames(sources, self._config, self.literal):
             with located(frame.where):
                 if elements is not None:
                     check_elements(frame.atoms.numbers, elements)
-                records.append(self._store(frame, cutoff))
+                if len(self) and frame.head and self._head not in (None, frame.head):
+                    raise InputError(f"its head is {frame.head}, not {self._head}. Give --head.")
+                records.append(self._store(frame))
             compositions.append(np.bincount(frame.atoms.numbers).astype(np.int32))
+            weights.append([frame.labels[k].weight if k in frame.labels else 0.0 for k in KINDS])
+            self.config_types.append(frame.config_type and sys.intern(frame.config_type))
+            self._head = frame.head or self._head
             for kind, label in frame.labels.items():
                 self.keys[kind][label.key] = None
-        self.records = np.array(records, dtype=_ROW)
-        # [frames, atomic numbers]: how many atoms of each
-        self.composition = np.zeros((len(records), len(chemical_symbols)), dtype=np.int32)
-        for row, counts in zip(self.composition, compositions, strict=True):
+                if label.weight != 1:
+                    self._digest.update(f"{kind} {label.weight}".encode())
+        self.composition = np.pad(self.composition, ((0, len(records)), (0, 0)))
+        for row, counts in zip(self.composition[len(self) :], compositions, strict=True):
             row[: len(counts)] = counts
+        self.records = np.concatenate([self.records, np.array(records, dtype=_ROW)])
+        self.weights = np.concatenate([self.weights, weights])
 
     def __len__(self) -> int:
         return len(self.records)
@@ -95,9 +124,9 @@ class Dataset:
         """Equal for equal structures and labels in equal order, whatever the files are called."""
         return self._digest.hexdigest()
 
-    def _store(self, frame: Frame, cutoff: float) -> Record:
+    def _store(self, frame: Frame) -> Record:
         atoms = frame.atoms
-        pairs, vectors = checked_pairs(atoms, cutoff)
+        pairs, vectors = checked_pairs(atoms, self.cutoff)
         energy, forces, stress = (
             frame.labels[kind].value if kind in frame.labels else np.full(shape, np.nan)
             for kind, shape in zip(KINDS, [(), (len(atoms), 3), (6,)], strict=True)
@@ -115,16 +144,17 @@ class Dataset:
         offset = self._file.tell()
         reals = np.concatenate([vectors, forces]).astype(self._real)
         integers = np.concatenate([pairs.ravel(), atoms.numbers]).astype(np.int32)
+        geometry = np.vstack([atoms.pbc, atoms.cell.array, atoms.positions])
         try:
-            self._file.write(reals.tobytes() + integers.tobytes())
+            self._file.write(reals.tobytes() + integers.tobytes() + geometry.tobytes())
             self._file.flush()
         except OSError as error:
             raise InputError(
                 f"its neighbours cannot be stored in {tempfile.gettempdir()} ({error.strerror}). "
                 "Point TMPDIR at a disk with room."
             ) from None
-        volume, squares = stress_volume(atoms), np.square(forces).sum()
-        return Record(offset, len(atoms), len(pairs), volume, float(energy), squares, stress)
+        measures = float(energy), np.square(forces).sum(), closeness(atoms, pairs, vectors)
+        return Record(offset, len(atoms), len(pairs), stress_volume(atoms), *measures, stress)
 
     def _load(self, offset: int, atoms: int, pairs: int) -> tuple[np.ndarray, ...]:
         """A frame's pairs, atomic numbers, edge vectors and forces."""
@@ -135,6 +165,13 @@ class Dataset:
         self._file.readinto(integers.data)
         indices, numbers = integers[: 2 * pairs].astype(np.int64), integers[2 * pairs :]
         return indices.reshape(pairs, 2), numbers.astype(np.int64), reals[:pairs], reals[pairs:]
+
+    def structure(self, index: int) -> Atoms:
+        """A frame without its labels."""
+        _, numbers, *_ = self._load(*self.records[index].tolist()[:3])
+        geometry = np.empty((4 + len(numbers), 3))
+        self._file.readinto(geometry.data)
+        return Atoms(numbers, geometry[4:], cell=geometry[1:4], pbc=geometry[0] > 0)
 
     def batch(self, indices: Sequence[int] | np.ndarray) -> tuple[Graph, Labels]:
         """These frames as one graph, with their labels."""

@@ -21,6 +21,8 @@ from mlip_muon.errors import InputError
 QUOTED = r"""=\s*(?:"(?:\\.|[^"\\])*"|'[^']*'|\[[^=\]]*\]|\{[^={}]*\})(?=\s|$)"""
 STRUCTURE = {"lattice": "Lattice", "properties": "Properties", "pbc": "pbc"}
 IMPORTANT = re.compile(r"energy|stress|virial|^(lattice|properties|pbc)$", re.IGNORECASE)
+COLUMNS = re.compile(r"(?<![^:])(species|pos|positions)(?=:.:)|(?<=:)[rils](?=:\d)", re.IGNORECASE)
+NAMES = re.compile(r"""(?<!\S)(head|config_type)\s*=\s*(?:"([^"]*)"|'([^']*)'|(\S+))""", re.I)
 MARK = "~"  # hides a key from ASE's special treatment
 
 
@@ -59,7 +61,11 @@ def read_extxyz(path: Path) -> Iterator[Atoms]:
 def _read_frame(comment: str, rows: list[str]) -> Atoms:
     info = _parse_comment(comment)
     structure = {key: info.pop(key) for key in STRUCTURE.values() if key in info}
-    _check_rows(rows, str(structure.get("Properties", "species:S:1:pos:R:3")))
+    structure["Properties"] = COLUMNS.sub(
+        lambda x: x[1].lower() if x[1] else x[0].upper(),
+        str(structure.get("Properties", "species:S:1:pos:R:3")),
+    )
+    _check_rows(rows, structure["Properties"])
     text = io.StringIO(f"{len(rows)}\n{MARK}\n{''.join(rows)}")
     atoms = next(read_xyz(text, 0, properties_parser=lambda _: structure))
     atoms.info.update(info)
@@ -74,6 +80,9 @@ def _parse_comment(line: str) -> dict[str, Any]:
     special = r"(?<!\S)((?i:lattice|properties|pbc)|stress|virial)(?=\s*=)"
     parsed = key_val_str_to_dict(re.sub(rf"""({QUOTED})|{special}|(['"\[{{\\])""", prepare, line))
     info = {key.removeprefix(MARK): value for key, value in parsed.items()}
+    for key, *texts in NAMES.findall(line):  # ASE takes F for false, and 007 for 7
+        if not isinstance(info.get(key, ""), str):
+            info[key] = "".join(texts)
     written = re.findall(r"(?<!\S)([^\s=]+)\s*=", re.sub(QUOTED, "=_", line))
     for key in filter(IMPORTANT.search, written):
         if written.count(key) > 1:

@@ -8,6 +8,8 @@ from ase import Atoms
 from ase.stress import full_3x3_to_voigt_6_stress
 
 from mlip_muon.data.config import ReadConfig
+from mlip_muon.data.declared import Units, Warn, weights_of
+from mlip_muon.data.neighbours import stress_volume
 from mlip_muon.errors import InputError
 
 KINDS = ("energy", "forces", "stress")
@@ -15,60 +17,126 @@ _NAMES = {
     "energy": "(tot|total)?_?energy",
     "free_energy": "free_?energy",
     "forces": "forces?",
+    "gradient": "((total|energy|nuclear)_?)?grad(ients?|s)?|de_?d[rx]",
     "stress": "stress(es)?",
     "virial": "virials?",
 }
 _USUAL = {
-    kind: re.compile(f"((ref|dft|qm)[_-]?)?{name}([_-](ref|dft|qm))?", re.IGNORECASE)
+    kind: re.compile(f"((ref|dft|qm)[_-]?)?({name})([_-](ref|dft|qm))?", re.IGNORECASE)
     for kind, name in _NAMES.items()
 }
+_GRADIENT = re.compile(r"(?<![a-z])grad(ients?|s)?(?![a-z])", re.IGNORECASE)
+SCALAR, TENSOR = [(), (1,)], [(6,), (9,), (3, 3)]
+Shapes = list[Any]
 
 
 class Label(NamedTuple):
     key: str
-    value: np.ndarray  # energy [], forces [atoms, 3] or stress [6]
+    value: np.ndarray  # energy [] in eV, forces [atoms, 3] in eV/Å or stress [6] in eV/Å³
+    weight: float = 1.0
+
+
+def info_of(atoms: Atoms) -> dict[str, Any]:
+    """With a database's own fields, which ASE nests."""
+    nested = [
+        x for key in ("key_value_pairs", "data") if isinstance(x := atoms.info.get(key), dict)
+    ]
+    return {str(key): value for place in (atoms.info, *nested) for key, value in place.items()}
 
 
 def stored_values(atoms: Atoms) -> list[tuple[str, Any]]:
     """All that could be a label. A calculator's results are read raw: constraints zero forces."""
-    info = atoms.info
-    nested = [info[key] for key in ("key_value_pairs", "data") if isinstance(info.get(key), dict)]
-    places = [getattr(atoms.calc, "results", {}), info, atoms.arrays, *nested]
+    places = [getattr(atoms.calc, "results", {}), info_of(atoms), atoms.arrays]
     return [
         (str(key), value) for place in places for key, value in place.items() if value is not None
     ]
 
 
-def find_labels(atoms: Atoms, volume: float, config: ReadConfig) -> dict[str, Label]:
-    """The labels that the frame has, in the file's units. `volume` is infinite without a cell."""
-    stored = stored_values(atoms)
+class Finder:
+    """With `literal`, units, weights and gradients in the frame are passed over."""
 
-    def read(kind: str, key: str | None, shapes: list[tuple[int, ...]]) -> list[Label]:
-        found = [(k, v) for k, v in stored if (k == key if key else _USUAL[kind].fullmatch(k))]
-        # ASE's `stresses` has a row for each atom.
-        found = [(k, v) for k, v in found if key or k != "stresses" or np.shape(v) in shapes]
-        return [Label(k, _numbers(kind, k, v, shapes)) for k, v in found]
+    def __init__(self, atoms: Atoms, config: ReadConfig, warn: Warn, literal: bool) -> None:
+        self.atoms, self.config, self.warn, self.literal = atoms, config, warn, literal
+        self.stored, declared = stored_values(atoms), {} if literal else info_of(atoms)
+        self.units, self.weights = Units(declared, config, warn), weights_of(declared)
+        self.has_unused = False  # a label of weight 0
 
-    # VASP writes a free energy beside the energy: it stands in only where that is absent.
-    energies = read("energy", config.energy_key, [(), (1,)])
-    if not energies and not config.energy_key:
-        energies = read("free_energy", None, [(), (1,)])
-    candidates = {
-        "energy": [Label(key, value.reshape(())) for key, value in energies],
-        "forces": read("forces", config.forces_key, [(len(atoms), 3)]),
-        "stress": [],
-    }
-    if np.isfinite(volume):
-        for kind, key, other, factor in (
-            ("stress", config.stress_key, config.virial_key, 1.0),
-            ("virial", config.virial_key, config.stress_key, -1 / volume),
-        ):
-            tensors = read(kind, key, [(6,), (9,), (3, 3)]) if key or not other else []
-            candidates["stress"] += [Label(k, factor * _voigt(v)) for k, v in tensors]
-    return {kind: _agreed(kind, found) for kind, found in candidates.items() if found}
+    def labels(self) -> dict[str, Label]:
+        found = zip(KINDS, (self._energies(), self._forces(), self._stresses()), strict=True)
+        return {kind: self._agreed(kind, labels) for kind, labels in found if labels}
+
+    def _named(self, kind: str, key: str | None) -> list[tuple[str, Any]]:
+        return [(k, v) for k, v in self.stored if (k == key if key else _USUAL[kind].fullmatch(k))]
+
+    def _checked(self, kind: str, found: list[tuple[str, Any]], shapes: Shapes) -> list[Label]:
+        """In the file's units. What has no weight may hold anything."""
+        if not (weight := self.weights[kind]):
+            self.has_unused |= bool(found)
+            return []
+        return [Label(k, _numbers(kind, k, v, shapes), weight) for k, v in found]
+
+    def _energies(self) -> list[Label]:
+        key = self.config.energy_key
+        free = [] if key else self._named("free_energy", None)
+        found = self._checked("energy", self._named("energy", key) or free, SCALAR)
+        for name, value in free if found else ():
+            if isinstance(value, float) and abs(value - found[0].value.item()) > 1e-5:
+                self.warn(
+                    f"{name} differs from {found[0].key}, which is used. With smearing, forces "
+                    f"belong to the free energy: to use that, give --energy-key {name}."
+                )
+        return [
+            Label(k, x.reshape(()) * self.units.size("energy", k), weight) for k, x, weight in found
+        ]
+
+    def _forces(self) -> list[Label]:
+        key, shape, labels = self.config.forces_key, (len(self.atoms), 3), []
+        found = self._named("forces", key)
+        if not (key or self.literal):
+            found += [(k, v) for k, v in self._named("gradient", None) if np.ndim(v) == 2]
+        for k, x, weight in self._checked("forces", found, [shape]):
+            if not self.literal and (_GRADIENT.search(k) or _USUAL["gradient"].fullmatch(k)):
+                self.warn(f"{k} is taken for the energy's gradient, so forces are minus it.")
+                x = -x
+            labels.append(Label(k, x * self.units.size("forces", k), weight))
+        return labels
+
+    def _stresses(self) -> list[Label]:
+        config, volume = self.config, stress_volume(self.atoms)
+        stresses = self._tensors("stress", config.stress_key, config.virial_key, volume)
+        virials = self._tensors("virial", config.virial_key, config.stress_key, volume)
+        sign, size = -1 if config.stress_sign == "vasp" else 1, self.units.size
+        return [Label(k, sign * x * size("stress", k), w) for k, x, w in stresses] + [
+            Label(k, -1 / volume * x * (size("virial", k) / size("length") ** 3), w)
+            for k, x, w in virials
+        ]
+
+    def _tensors(self, kind: str, key: str | None, rival: str | None, volume: float) -> list[Label]:
+        found = []
+        for k, value in self._named(kind, key) if key or not rival else ():
+            shape = np.shape(value)
+            has_rows = len(shape) > 1 and shape[0] == len(self.atoms) and shape not in TENSOR
+            if not key and (has_rows or (k == "stresses" and shape not in TENSOR)):
+                self.warn(f"{k} has a row for each atom, and is not used.")
+            elif np.isfinite(volume):
+                found.append((k, value))
+            elif self.weights[kind]:
+                self.warn(f"{k} is dropped from frames that have no periodic cell.")
+        return [x._replace(value=_voigt(x.value)) for x in self._checked(kind, found, TENSOR)]
+
+    def _agreed(self, kind: str, labels: list[Label]) -> Label:
+        first, *others = labels
+        for other in others:
+            # Total energies are large, so theirs is an absolute tolerance.
+            relative = 0 if kind == "energy" else 1e-4
+            absolute = 1e-5 * max(1, self.units.size(kind, first.key))
+            if not np.allclose(first.value, other.value, rtol=relative, atol=absolute):
+                option = f"--{kind}-key" + " or --virial-key" * (kind == "stress")
+                raise InputError(f"{first.key} and {other.key} disagree. Choose one with {option}.")
+        return first
 
 
-def _numbers(kind: str, key: str, value: Any, shapes: list[tuple[int, ...]]) -> np.ndarray:
+def _numbers(kind: str, key: str, value: Any, shapes: Shapes) -> np.ndarray:
     array = np.asarray(value)
     name = kind if kind == key else f"{kind} ({key})"
     if array.dtype.kind not in "iuf":
@@ -84,15 +152,3 @@ def _numbers(kind: str, key: str, value: Any, shapes: list[tuple[int, ...]]) -> 
 
 def _voigt(tensor: np.ndarray) -> np.ndarray:
     return tensor if tensor.size == 6 else full_3x3_to_voigt_6_stress(tensor.reshape(3, 3))
-
-
-def _agreed(kind: str, labels: list[Label]) -> Label:
-    first, *others = labels
-    for other in others:
-        # Total energies are large, so theirs is an absolute tolerance.
-        if not np.allclose(
-            first.value, other.value, rtol=0 if kind == "energy" else 1e-4, atol=1e-5
-        ):
-            option = f"--{kind}-key" + " or --virial-key" * (kind == "stress")
-            raise InputError(f"{first.key} and {other.key} disagree. Choose one with {option}.")
-    return first

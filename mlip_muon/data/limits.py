@@ -20,5 +20,6 @@ def check_edge_count(count: float, cutoff: float) -> None:
     if count > MOST_EDGES:
         raise InputError(
             f"it has about {count:,.0f} edges within {cutoff:g} Å, over the limit of "
-            f"{MOST_EDGES:,}. Check its cell and unit of length, or use a shorter cutoff."
+            f"{MOST_EDGES:,}. Check its cell, or use a shorter cutoff. If lengths are in nm, give "
+            "--length-unit."
         )

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 import vesin
 from ase import Atoms
+from ase.data import covalent_radii
 from ase.geometry import complete_cell, minkowski_reduce
 
 from mlip_muon.data.graph import Graph
@@ -69,9 +70,15 @@ def checked_pairs(atoms: Atoms, cutoff: float) -> tuple[np.ndarray, np.ndarray]:
         first, second = pairs[lengths.argmin()] + 1
         raise InputError(
             f"atoms {first} and {second} overlap, {lengths.min():.3g} Å apart. Remove the "
-            "duplicate atom or the frame, or check the unit of length."
+            "duplicate atom or the frame. If lengths are in nm, give --length-unit."
         )
     return pairs, vectors
+
+
+def closeness(atoms: Atoms, pairs: np.ndarray, vectors: np.ndarray) -> float:
+    """The least distance of these pairs, in sums of the two covalent radii."""
+    bonds = covalent_radii[atoms.numbers][pairs].sum(1)
+    return float((np.linalg.norm(vectors, axis=1) / bonds).min(initial=np.inf))
 
 
 def _rough_edges(atoms: Atoms, cutoff: float) -> float:

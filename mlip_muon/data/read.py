@@ -1,147 +1,109 @@
-"""Read checked frames, one at a time, from whatever ASE reads."""
+"""Read checked frames, one at a time, in eV and Å."""
 
 import logging
-from collections.abc import Iterable, Iterator
-from itertools import count
-from os import PathLike
-from pathlib import Path
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
-import ase.db
-import ase.io
-import numpy as np
 from ase import Atoms
-from ase.io.formats import filetype, open_with_compression
 
-from mlip_muon.data.config import ENERGY_UNITS, LENGTH_UNITS, ReadConfig
-from mlip_muon.data.extxyz import looks_like_xyz, read_extxyz
-from mlip_muon.data.labels import KINDS, Label, find_labels, stored_values
+from mlip_muon.data.config import QUANTITIES, ReadConfig
+from mlip_muon.data.declared import DEFAULT_HEAD, Warn, text_of
+from mlip_muon.data.doubts import Doubts
+from mlip_muon.data.labels import KINDS, Finder, Label, info_of, stored_values
 from mlip_muon.data.limits import check_atom_count
-from mlip_muon.data.neighbours import check_geometry, stress_volume
+from mlip_muon.data.neighbours import check_geometry
+from mlip_muon.data.sources import Sources, Structure, structures
 from mlip_muon.errors import InputError, located, nearest
 
-Source = str | PathLike[str] | Atoms
-Sources = Source | Iterable[Source]
-
-# What begins a frame in formats whose last frame ASE drops without a word if it is cut short.
-FRAME_MARKS = {"vasp-out": b"TOTAL-FORCE", "vasp-xml": b"<calculation>"}
+LIKELY = {"energy": "energy", "forces": "force|grad", "stress": "stress|virial"}
+NO_LABEL = re.compile("unit|weight|^(stresses|virials)$", re.IGNORECASE)
 
 logger = logging.getLogger("mlip_muon")
 
 
 class Frame(NamedTuple):
-    """A structure and its labels, in eV and Å."""
+    """A structure and its labels, in eV and Å. It has none if all their weights are 0."""
 
     where: str
     atoms: Atoms
     labels: dict[str, Label]
+    head: str | None
+    config_type: str | None
 
 
-def read_frames(sources: Sources, config: ReadConfig) -> Iterator[Frame]:
-    """Every frame of the files and `Atoms`, or an error that names the first that is unusable."""
+def read_frames(sources: Sources, config: ReadConfig, literal: bool = False) -> Iterator[Frame]:
+    """Every frame of the files and `Atoms`, or an error that names the first that is unusable.
+
+    `literal` passes over what a file declares, as the runs of checkpoint format 3 did.
+    """
     keys: set[str] = set()
     kinds: set[str] = set()
-    for where, atoms in _structures(sources):
-        present = [key for key, _ in stored_values(atoms)]
+    warn: Warn = cache(logger.warning)  # each remark once
+    doubts = Doubts(warn)
+    given = structures(sources)
+    for structure in given if literal else _of_one_head(given, config.head, warn):
+        present = [key for key, _ in stored_values(structure.atoms)]
         keys.update(present)
-        with located(where):
-            frame = _frame(where, atoms, config, present)
+        with located(structure.where):
+            frame = _frame(structure, config, present, warn, literal)
+            doubts.see(structure.origin, frame.atoms, frame.labels)
         kinds.update(frame.labels)
         yield frame
     if not keys:
         raise InputError("no frames were given.")
+    doubts.finish()
     for kind in (*KINDS, "virial"):
         if (key := getattr(config, f"{kind}_key")) and key not in keys:
             raise InputError(f"--{kind}-key: no frame has {key!r}. {nearest(key, sorted(keys))}")
-    for kind, stem in ("energy", "energy"), ("forces", "force"):
-        if kind not in kinds and (likely := sorted(k for k in keys if stem in k.lower())):
-            logger.warning(
-                "No %s was read. To use %s, give --%s-key.", kind, " or ".join(likely), kind
-            )
+    for kind in (kind for kind in KINDS if kind not in kinds):
+        likely = [k for k in keys if re.search(LIKELY[kind], k.lower()) and not NO_LABEL.search(k)]
+        if names := sorted(set(likely) - {kind, "virial"}):
+            option = f"--{kind}-key" + " or --virial-key" * (kind == "stress")
+            warn(f"No {kind} was read. To use {' or '.join(names)}, give {option}.")
 
 
-def _frame(where: str, given: Atoms, config: ReadConfig, present: list[str]) -> Frame:
+def _of_one_head(given: Iterator[Structure], chosen: str | None, warn: Warn) -> Iterator[Structure]:
+    """Each head is a level of theory, with an energy of its own."""
+    counts: dict[str, int] = {}
+    for structure in given:
+        head = text_of(info_of(structure.atoms), "head") or DEFAULT_HEAD
+        counts[head] = counts.get(head, 0) + 1
+        if head == chosen or (chosen is None and len(counts) == 1):
+            yield structure
+    if chosen is None and len(counts) > 1:
+        heads = ", ".join(f"{head} ({count} frames)" for head, count in counts.items())
+        raise InputError(f"the frames are of several heads: {heads}. Choose one with --head NAME.")
+    if chosen is not None and counts and chosen not in counts:
+        raise InputError(f"--head: no frame has the head {chosen!r}. {nearest(chosen, counts)}")
+    if chosen is not None and (others := sum(counts.values()) - counts.get(chosen, 0)):
+        warn(f"{others} frames are not of the head {chosen}, and are left out.")
+
+
+def _frame(
+    structure: Structure, config: ReadConfig, present: list[str], warn: Warn, literal: bool
+) -> Frame:
+    given, info = structure.atoms, info_of(structure.atoms)
     check_atom_count(len(given))
-    energy, length = ENERGY_UNITS[config.energy_unit], LENGTH_UNITS[config.length_unit]
+    if structure.is_converted and not literal and (config.units or config.stress_sign != "ase"):
+        warn("ASE converts a program's output itself, so options for units and sign skip it.")
+        config = replace(config, stress_sign="ase", **{f"{x}_unit": None for x in QUANTITIES})  # type: ignore[arg-type]
+    finder = Finder(given, config, warn, literal)
+    length = finder.units.size("length")
     atoms = Atoms(given.numbers, given.positions * length, cell=given.cell * length, pbc=given.pbc)
     check_geometry(atoms)
-    labels = find_labels(given, stress_volume(given), config)
-    if not labels:
+    labels = finder.labels()
+    if not (labels or finder.has_unused):
         others = (
             ", ".join(k for k in present if k not in ("numbers", "positions")) or "nothing else"
         )
         raise InputError(
             f"it has no labels: no energy, forces or stress. It holds {others}. Name the labels "
-            "with --energy-key and --forces-key, or remove the frame."
+            "with --energy-key and --forces-key, remove the frame, or convert the file to extended "
+            "XYZ with its labels."
         )
-    factors = {"energy": energy, "forces": energy / length, "stress": energy / length**3}
-    return Frame(where, atoms, {k: Label(key, x * factors[k]) for k, (key, x) in labels.items()})
-
-
-def _structures(sources: Sources) -> Iterator[tuple[str, Atoms]]:
-    listed = [sources] if isinstance(sources, str | PathLike | Atoms) else sources
-    for number, source in enumerate(listed, start=1):
-        if isinstance(source, Atoms):
-            _check_current(source, f"frame {number}")
-            yield f"frame {number}", source
-        else:
-            yield from _file_structures(Path(source))
-
-
-def _check_current(atoms: Atoms, where: str) -> None:
-    """A calculator that several `Atoms` share holds the results of the last alone."""
-    computed = getattr(atoms.calc, "atoms", None)
-    if computed is not None and not (
-        np.array_equal(computed.numbers, atoms.numbers)
-        and np.allclose(computed.positions, atoms.positions, rtol=0, atol=1e-10)
-        and np.allclose(computed.cell, atoms.cell, rtol=0, atol=1e-10)
-    ):
-        raise InputError(
-            f"{where}: its calculator holds the results of another structure. Give each frame a "
-            "SinglePointCalculator with its own."
-        )
-
-
-def _file_structures(path: Path) -> Iterator[tuple[str, Atoms]]:
-    if not path.is_file():
-        raise InputError(f"{path} is not a file. Check the path.")
-    structures = _parse(path)
-    for number in count(1):
-        where = f"{path}, frame {number}"
-        with located(where):
-            try:
-                atoms = next(structures, None)
-            except InputError:
-                raise
-            except Exception as error:  # ASE's readers raise whatever they meet
-                raise InputError(
-                    f"ASE cannot read it ({type(error).__name__}: {error}). Check that the file is "
-                    "whole, and in a format that ASE knows; text must be UTF-8."
-                ) from None
-        if atoms is None:
-            if number == 1:
-                raise InputError(f"{path} holds no frames. Check that it is the right file.")
-            return
-        yield where, atoms
-
-
-def _parse(path: Path) -> Iterator[Atoms]:
-    name = str(path.absolute())  # ASE takes a name that starts with "mysql" for a server
-    kind = "extxyz" if looks_like_xyz(path) else filetype(name)
-    if kind in ("extxyz", "xyz"):
-        yield from read_extxyz(path)
-        return
-    if kind == "db":
-        if path.suffix == ".db" and path.stat().st_size % 512:  # SQLite would fill in zeros
-            raise InputError("the database ends inside a page. It is truncated: copy it again.")
-        rows = ase.db.connect(name, use_lock_file=False).select()
-        yield from (row.toatoms(add_additional_information=True) for row in rows)
-        return
-    frames = 0
-    for atoms in ase.io.iread(name, format=kind, parallel=False, do_not_split_by_at_sign=True):
-        frames += 1
-        yield atoms
-    if kind in FRAME_MARKS:
-        with open_with_compression(name, "rb") as file:
-            if sum(FRAME_MARKS[kind] in line for line in file) > frames:
-                raise InputError("the file ends inside it. Finish the run, or remove this step.")
+    return Frame(
+        structure.where, atoms, labels, text_of(info, "head"), text_of(info, "config_type")
+    )

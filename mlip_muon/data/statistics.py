@@ -17,10 +17,12 @@ class Statistics(NamedTuple):
     neighbours: float  # mean number within the cutoff
 
 
-def statistics(dataset: Dataset, indices: np.ndarray | None = None) -> Statistics:
-    """Of the frames at `indices`, or of all."""
+def statistics(
+    dataset: Dataset, indices: np.ndarray | None = None, elements: Sequence[int] | None = None
+) -> Statistics:
+    """Of the frames at `indices`, or of all. By default, the elements are those of all frames."""
     indices = np.arange(len(dataset)) if indices is None else indices
-    elements = np.flatnonzero(dataset.composition.any(0)).tolist()
+    elements = list(elements or np.flatnonzero(dataset.composition.any(0)).tolist())
     rows = dataset.records[indices]
     counts = dataset.composition[:, elements][indices]
     references = reference_energies(dataset)
@@ -59,7 +61,8 @@ def fit_shifts(
     known = np.isfinite(residuals)
     atoms = dataset.records["atoms"][indices][known]
     fractions = dataset.composition[:, np.array(elements)[free]][indices][known] / atoms[:, None]
-    change = np.zeros(len(elements))
+    change, roots = np.zeros(len(elements)), np.sqrt(dataset.weights[indices, 0][known])
     if fractions.size:
-        change[free] = np.linalg.lstsq(fractions, residuals[known] / atoms, rcond=1e-9)[0]
+        system = fractions * roots[:, None], residuals[known] / atoms * roots
+        change[free] = np.linalg.lstsq(*system, rcond=1e-9)[0]
     return change

@@ -9,7 +9,8 @@ from mlip_muon.data.config import ReadConfig
 from mlip_muon.data.labels import KINDS
 from mlip_muon.data.limits import CLOSEST
 from mlip_muon.data.neighbours import checked_pairs
-from mlip_muon.data.read import Sources, read_frames
+from mlip_muon.data.read import read_frames
+from mlip_muon.data.sources import Sources
 from mlip_muon.errors import located
 
 
@@ -23,7 +24,7 @@ def summarise(sources: Sources, config: ReadConfig) -> dict[str, Any]:
             checked_pairs(frame.atoms, CLOSEST)
         frames, atoms = frames + 1, atoms + len(frame.atoms)
         numbers.update(frame.atoms.numbers.tolist())
-        for kind, (key, value) in frame.labels.items():
+        for kind, (key, value, _) in frame.labels.items():
             keys[kind][key] = None
             totals[kind] += 1, value.size, value.sum(), np.square(value).sum()
     labels = {

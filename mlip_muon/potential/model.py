@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
+from ase.data import covalent_radii
 from torch import Tensor, nn
 
 from mlip_muon.compiler import require_compiler
@@ -15,6 +16,7 @@ from mlip_muon.nn.linear import IrrepsLinear
 from mlip_muon.nn.radial import radial_basis
 from mlip_muon.potential.config import ModelConfig
 from mlip_muon.potential.derivatives import Prediction, differentiate
+from mlip_muon.potential.repulsion import core_share, zbl
 
 # What the weights mean. It is part of the state dict, so that they keep that meaning.
 # Revision 1 has Bessel functions, and divides messages by the neighbours rather than their root.
@@ -30,6 +32,8 @@ class Potential(nn.Module):
         shifts: The energy of each element's isolated atom, in eV.
         scale: The size of a typical force, in eV/Å.
         neighbours: The mean number of neighbours within the cutoff.
+        repulsion: Whether atoms that are far too close repel as nuclei do. A state dict that is
+            loaded brings its own answer.
     """
 
     shifts: Tensor
@@ -37,6 +41,7 @@ class Potential(nn.Module):
     neighbours: Tensor
     numbers: Tensor
     revision: Tensor
+    radii: Tensor | None  # [elements] in Å; None without repulsion
 
     def __init__(
         self,
@@ -45,6 +50,7 @@ class Potential(nn.Module):
         shifts: Sequence[float] | None = None,
         scale: float = 1.0,
         neighbours: float = 20.0,
+        repulsion: bool = True,
     ) -> None:
         super().__init__()
         self.config, self.elements = config, tuple(map(int, elements))
@@ -53,6 +59,8 @@ class Potential(nn.Module):
             self.register_buffer(name, torch.tensor(value, dtype=torch.float64))
         self.register_buffer("numbers", torch.tensor(self.elements), persistent=False)
         self.register_buffer("revision", torch.tensor(REVISION))
+        radii = torch.tensor(covalent_radii[list(self.elements)]) if repulsion else None
+        self.register_buffer("radii", radii)
 
         radial = [config.radial_basis] + [config.radial_width] * config.radial_depth
         degrees = [0] + [config.l_max] * (config.layers - 1) + [0]
@@ -88,18 +96,23 @@ class Potential(nn.Module):
         one_hot = is_element.to(self.dtype)
         lengths = graph.vectors.square().sum(-1).sqrt()
         is_first = self.revision == 1
-        edges = Edges(
-            graph.pairs,
-            radial_basis(lengths, self.config.cutoff, self.config.radial_basis, is_first),
-            self.harmonics(graph.vectors / lengths.unsqueeze(-1)),
-        )
+        basis = radial_basis(lengths, self.config.cutoff, self.config.radial_basis, is_first)
+        fixed = (is_element * self.shifts).sum(-1) / is_element.sum(-1)  # 0 / 0 if unknown
+        if self.radii is not None:
+            radii = (is_element * self.radii).sum(-1).to(self.dtype)
+            share = core_share(lengths, radii[graph.pairs].sum(1), self.config.cutoff)
+            # The radial network has no bias, so a pair with no basis sends no message.
+            basis = basis * (1 - share).unsqueeze(-1)
+            half = (share * zbl(lengths, graph.numbers[graph.pairs].to(self.dtype)) / 2).double()
+            fixed = fixed.index_add(0, graph.pairs[:, 0], half)
+            fixed = fixed.index_add(0, graph.pairs[:, 1], half)
+        edges = Edges(graph.pairs, basis, self.harmonics(graph.vectors / lengths.unsqueeze(-1)))
         gain = (1 / torch.where(is_first, self.neighbours, self.neighbours.sqrt())).to(self.dtype)
         features = [(one_hot @ self.embedding.weight).unsqueeze(1)]
         for layer in self.layers:
             features = layer(features, one_hot, edges, gain)
         learned = self.readout.mix(features)[0].flatten().double()
-        shifts = (is_element * self.shifts).sum(-1) / is_element.sum(-1)  # 0 / 0 if unknown
-        return learned * self.scale + shifts
+        return learned * self.scale + fixed
 
     def fuse(self, enabled: bool = True) -> Self:
         """Use generated kernels for the convolutions on the CPU. They need a C++ compiler."""
@@ -113,7 +126,15 @@ class Potential(nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
         if f"{prefix}neighbours" in state_dict:  # a whole state, not some of the weights
             state_dict.setdefault(f"{prefix}revision", torch.tensor(1))
+            if f"{prefix}radii" not in state_dict:
+                self.radii = None
+            elif self.radii is None:
+                self.radii = torch.empty_like(self.shifts)
         super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state["_buffers"].setdefault("radii", None)  # pickled before there was repulsion
+        super().__setstate__(state)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Keep shifts and coefficients in float64 through `.float()` and `.to(dtype)`."""

@@ -17,7 +17,7 @@ from mlip_muon.files import write_atomically
 from mlip_muon.potential.config import ModelConfig
 from mlip_muon.potential.model import Potential
 
-FORMAT = 2
+FORMAT = 3
 
 
 def _checksum(tensors: dict[str, Tensor]) -> str:

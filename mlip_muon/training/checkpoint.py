@@ -3,7 +3,7 @@
 import io
 import pickle
 import zipfile
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,8 @@ from mlip_muon.errors import InputError, check_format
 from mlip_muon.files import write_atomically
 from mlip_muon.training.config import TrainConfig
 
-FORMAT = 3
-FREE = ("compile", "device")  # options that may change when a run resumes
+FORMAT = 4
+FREE = ("compile", "device", "validation")  # may change on resuming; the data are compared
 
 
 def identity(config: TrainConfig, dataset: Dataset) -> dict[str, Any]:
@@ -62,11 +62,30 @@ def _upgrade(content: dict[str, Any]) -> None:
         trainer["peaks"] = [peak] * len(trainer["optimizer"]["param_groups"])
     if content["format"] < 3:
         options |= {"soap_anneal": None, "soap_power": None}
+    if content["format"] < 4:  # it read no declarations, and its split was blind to elements
+        content["literal"] = True
+        options |= dict.fromkeys(["forces_unit", "stress_unit", "head"])
+        options |= {"stress_sign": "ase", "repulsion": False}
 
 
 def _flat(options: dict[str, Any]) -> dict[str, Any]:
     model = {f"model.{key}": value for key, value in options["model"].items()}
     return {key: value for key, value in options.items() if key not in (*FREE, "model")} | model
+
+
+def as_it_began(checkpoint: dict[str, Any], config: TrainConfig) -> TrainConfig:
+    """Fill in what the run chose for itself, or had by the defaults of its day."""
+    stored = checkpoint["config"]
+    config = replace(
+        config,
+        optimizer=config.optimizer or stored["optimizer"],
+        batch_edges=config.batch_edges or stored["batch_edges"],
+        repulsion=config.repulsion and stored["repulsion"],
+    )
+    if not checkpoint["literal"]:
+        return config
+    energy, length = config.energy_unit or "eV", config.length_unit or "Angstrom"
+    return replace(config, energy_unit=energy, length_unit=length)
 
 
 def check_same_options(checkpoint: dict[str, Any], config: TrainConfig) -> None:

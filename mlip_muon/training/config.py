@@ -1,6 +1,8 @@
 """The options of a training run."""
 
+import os
 from dataclasses import dataclass, field
+from typing import Any
 
 from mlip_muon.data.config import ReadConfig
 from mlip_muon.errors import InputError, check_choice, check_range
@@ -31,6 +33,8 @@ class TrainConfig(ReadConfig):
         forces_weight: Of the error in a force, in Å/eV.
         stress_weight: Of the error in stress, in Å³/eV.
         validation_fraction: The share of the frames that is held out to choose the best model.
+        validation: Files whose frames choose the best model, so that none is held out.
+        repulsion: Let atoms that are far too close repel as nuclei do. For a new model.
         init: A saved model to fine-tune. Its architecture takes the place of `model`.
         freeze: Regular expressions for the names of parameters that are not trained.
         compile: Compile the training step. It needs a C++ compiler and takes minutes once.
@@ -54,6 +58,8 @@ class TrainConfig(ReadConfig):
     forces_weight: float = 1.0
     stress_weight: float = 1.0
     validation_fraction: float = 0.1
+    validation: list[str] = field(default_factory=list)
+    repulsion: bool = True
     init: str | None = None
     freeze: list[str] = field(default_factory=list)
     compile: bool = False
@@ -63,6 +69,9 @@ class TrainConfig(ReadConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        files: Any = self.validation
+        files = [files] if isinstance(files, str | os.PathLike) else files
+        object.__setattr__(self, "validation", [os.fspath(file) for file in files])
         for name, choices in ("optimizer", OPTIMIZERS), ("dtype", ("float32", "float64")):
             if name == "dtype" or self.optimizer is not None:
                 object.__setattr__(self, name, check_choice(name, getattr(self, name), choices))

@@ -26,7 +26,9 @@ CLASSES = {"auto": Auto, "soap": SOAP, "muon": Muon}
 FINE_TUNING_LR = {"soap": 0.01}  # its own would undo what a model has learned
 
 
-def make_optimizer(model: Potential, config: TrainConfig) -> torch.optim.Optimizer:
+def make_optimizer(
+    model: Potential, config: TrainConfig, has_new_elements: bool = False
+) -> torch.optim.Optimizer:
     name = config.chosen_optimizer
     options: dict[str, Any] = {"weight_decay": config.weight_decay, **config.soap_options}
     if name == "adamw":
@@ -37,7 +39,7 @@ def make_optimizer(model: Potential, config: TrainConfig) -> torch.optim.Optimiz
     if lr := config.lr or (config.init and FINE_TUNING_LR.get(name)):
         options["lr"] = lr
     if name == "auto":
-        options["pretrained"] = bool(config.init)
+        options["pretrained"] = bool(config.init) and not has_new_elements
     return CLASSES[name](model, compile=config.compile, **options)
 
 
@@ -95,17 +97,18 @@ class Trainer:
         self._read_ahead = None
         self._learn(*inputs)
 
-    def _load(self, batch: np.ndarray) -> tuple[Graph, Labels, Tensor]:
+    def _load(self, batch: np.ndarray) -> tuple[Graph, Labels, Tensor, Tensor]:
         team = self.team
         share = batch[team.rank :: team.size]
         # The processes' gradients are averaged. One with no frame must still take part.
         weights = term_weights(self.dataset.records[batch], self.config.loss_weights)
         weights *= team.size if len(share) else 0
-        return *self.dataset.batch(share if len(share) else batch[:1]), weights
+        share = share if len(share) else batch[:1]
+        return *self.dataset.batch(share), weights, torch.from_numpy(self.dataset.weights[share])
 
-    def _learn(self, graph: Graph, labels: Labels, weights: Tensor) -> None:
+    def _learn(self, *inputs: Any) -> None:
         self.optimizer.zero_grad()
-        value = self.objective(graph, labels, weights)
+        value = self.objective(*inputs)
         value.backward()
         skipped = self._optimize()
         with torch.no_grad():
@@ -149,8 +152,12 @@ class Trainer:
             team.device
         )
         total, sums = weights.new_zeros(1), error_sums([]).to(team.device)
-        for result in predictions(self.averaged, self.dataset, indices[team.rank :: team.size]):
-            total += loss(*result, weights)
+        share = indices[team.rank :: team.size]
+        emphasis = torch.from_numpy(self.dataset.weights[share]).to(team.device)
+        for result in predictions(self.averaged, self.dataset, share):
+            frames = len(result[1].volumes)
+            total += loss(*result, weights, emphasis[:frames])
+            emphasis = emphasis[frames:]
             sums += error_sums([result])
         found = team.total(torch.cat([total, sums.flatten()]))  # the one wait for the device
         return {"loss": found[0].item(), **as_metrics(len(indices), found[1:].view(sums.shape))}

@@ -29,10 +29,13 @@ def term_weights(records: np.ndarray, weights: tuple[float, float, float]) -> Te
     )
 
 
-def loss(prediction: Prediction, graph: Graph, labels: Labels, weights: Tensor) -> Tensor:
+def loss(
+    prediction: Prediction, graph: Graph, labels: Labels, weights: Tensor, emphasis: Tensor
+) -> Tensor:
     """The weighted lengths of the errors in energy per atom, in each force and in each stress.
 
-    It is a sum over frames, so the parts of a batch add up to the whole.
+    `weights` are the terms', [3], and `emphasis` the frames' own, [frames, 3]. The loss is a sum
+    over frames, so the parts of a batch add up to the whole.
     """
     atoms = torch.zeros_like(labels.energy).index_add(
         0, graph.frames, torch.ones_like(prediction.energies)
@@ -42,9 +45,10 @@ def loss(prediction: Prediction, graph: Graph, labels: Labels, weights: Tensor) 
         _error(prediction.forces, labels.forces),
         _error(prediction.stress, labels.stress),
     )
+    factors = emphasis[:, 0], emphasis[graph.frames, 1], emphasis[:, 2]
     terms = [
-        ((error.square().sum(1) + soft**2).sqrt() - soft).sum().double()
-        for error, soft in zip(errors, SOFTNESS, strict=True)
+        (((error.square().sum(1) + soft**2).sqrt() - soft) * factor.to(error.dtype)).sum().double()
+        for error, soft, factor in zip(errors, SOFTNESS, factors, strict=True)
     ]
     return (torch.stack(terms) * weights).sum()
 

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlip_muon.data import Dataset, Graph, Labels, ReadConfig
-from mlip_muon.data.read import Sources
+from mlip_muon.data import Dataset, Graph, Labels
 from mlip_muon.potential import Potential
 from mlip_muon.potential.derivatives import Prediction
 from mlip_muon.training.feed import feed
@@ -56,17 +55,22 @@ def compared(result: Result) -> dict[str, tuple[Tensor, Tensor]]:
     }
 
 
-def _sums(value: Tensor, label: Tensor) -> Tensor:
-    is_known = ~label.isnan()
-    error = torch.where(is_known, value.double() - label.double(), 0)
-    return torch.stack([is_known.double().sum(), error.square().sum(), error.abs().sum()])
+def error_rows(result: Result) -> list[Tensor]:
+    """For each quantity, the sums of `error_sums` for each frame or atom: [rows, 3]."""
+    rows = []
+    for value, label in _pairs(result):
+        is_known = ~label.isnan()
+        error = torch.where(is_known, value.double() - label.double(), 0)
+        each = torch.stack([is_known.double(), error.square(), error.abs()], -1)
+        rows.append(each.reshape(len(each), -1, 3).sum(1))
+    return rows
 
 
 def error_sums(results: Iterable[Result]) -> Tensor:
     """[quantities, 3] on the device: the number of errors, the sum of squares and that of sizes."""
     sums = None
     for result in results:
-        found = torch.stack([_sums(*pair) for pair in _pairs(result)])
+        found = torch.stack([rows.sum(0) for rows in error_rows(result)])
         sums = found if sums is None else sums + found
     return torch.zeros(len(QUANTITIES), 3, dtype=torch.float64) if sums is None else sums
 
@@ -79,12 +83,8 @@ def as_metrics(frames: int, sums: Tensor) -> Metrics:
     return metrics
 
 
-def evaluate(model: Potential, data: Sources, config: ReadConfig | None = None) -> Metrics:
-    """Root-mean-square and mean absolute errors in eV and Å; None where there is no label."""
-    dataset = Dataset(data, model.config.cutoff, config, model.elements, model.dtype)
-    return as_metrics(
-        len(dataset), error_sums(predictions(model, dataset, np.arange(len(dataset))))
-    )
+def cell(error: float | None) -> str:
+    return "-" if error is None else f"{1000 * error:.2f}"
 
 
 def error_table(columns: dict[str, Metrics]) -> str:
@@ -94,6 +94,5 @@ def error_table(columns: dict[str, Metrics]) -> str:
             metrics[f"{name}_{kind}"] for metrics in columns.values() for kind in ("rmse", "mae")
         ]
         if any(value is not None for value in values):
-            cells = ("-" if value is None else f"{1000 * value:.2f}" for value in values)
-            rows.append([f"{name.replace('_', ' ')} ({unit})", *cells])
+            rows.append([f"{name.replace('_', ' ')} ({unit})", *map(cell, values)])
     return "\n".join(f"{row[0]:<27}" + "".join(f"{cell:>17}" for cell in row[1:]) for row in rows)

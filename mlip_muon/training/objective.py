@@ -23,9 +23,13 @@ class Objective(nn.Module):
         self._trainable = [name for name, x in self._tensors.items() if x.requires_grad]
         self._compiled = Compiled(self._loss_and_gradients) if compile else None
 
-    def forward(self, graph: Graph, labels: Labels, weights: Tensor) -> Tensor:
+    def forward(
+        self, graph: Graph, labels: Labels, weights: Tensor, emphasis: Tensor | None = None
+    ) -> Tensor:
+        if emphasis is None:
+            emphasis = weights.new_ones(len(graph.volumes), 3)
         if self._compiled is None:
-            return loss(self.model(graph), graph, labels, weights)
+            return loss(self.model(graph), graph, labels, weights, emphasis)
         if min(len(graph.volumes), len(graph.pairs)) < 2 or len(graph.numbers) <= SPARE_ATOMS:
             graph = with_spare_frame(graph)
             spare = (
@@ -33,16 +37,19 @@ class Objective(nn.Module):
                 for x, n in zip(labels, (1, SPARE_ATOMS, 1), strict=True)
             )
             labels = Labels(*map(torch.cat, zip(labels, spare, strict=True)))
-        value, *grads = self._compiled(self._tensors | {"weights": weights}, [*graph, *labels])
+            emphasis = torch.cat([emphasis, emphasis[:1]])
+        sized = [*graph, *labels, emphasis]
+        value, *grads = self._compiled(self._tensors | {"weights": weights}, sized)
         return _Known.apply(value, grads, *(self._tensors[name] for name in self._trainable))
 
     def _loss_and_gradients(
         self, fixed: dict[str, Tensor], sized: Sequence[Tensor]
     ) -> list[Tensor]:
         weights = fixed.pop("weights")
-        graph, labels = Graph(*sized[:5]), Labels(*sized[5:])
+        graph, labels = Graph(*sized[:5]), Labels(*sized[5:8])
         leaves = {name: fixed[name].detach().requires_grad_() for name in self._trainable}
-        value = loss(functional_call(self.model, fixed | leaves, (graph,)), graph, labels, weights)
+        prediction = functional_call(self.model, fixed | leaves, (graph,))
+        value = loss(prediction, graph, labels, weights, sized[8])
         return [value.detach(), *torch.autograd.grad(value, list(leaves.values()))]
 
 

@@ -6,34 +6,28 @@ import math
 import signal
 import time
 from contextlib import ExitStack
-from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from tqdm import tqdm
 
-from mlip_muon.compiler import require_compiler
-from mlip_muon.data import Dataset
-from mlip_muon.data.read import Sources
+from mlip_muon.data.sources import Sources
 from mlip_muon.errors import InputError
-from mlip_muon.potential import ModelConfig, Potential, load_potential, save_potential
+from mlip_muon.potential import Potential, save_potential
 from mlip_muon.training import setup
 from mlip_muon.training.checkpoint import (
-    check_same_data,
-    check_same_options,
     identity,
     save_checkpoint,
 )
 from mlip_muon.training.config import TrainConfig
 from mlip_muon.training.directory import RunDirectory
-from mlip_muon.training.distributed import Team, joined
-from mlip_muon.training.loop import Trainer, make_optimizer
+from mlip_muon.training.distributed import joined
+from mlip_muon.training.loop import Trainer
 from mlip_muon.training.metrics import error_table, predictions
-from mlip_muon.training.objective import Objective
 from mlip_muon.training.plots import plot_curve, plot_parity
+from mlip_muon.training.prepare import prepare
 from mlip_muon.training.signals import Stopped, deferred_signals
 
 SAVE_SECONDS = 600  # between checkpoints inside a long epoch
@@ -58,7 +52,8 @@ def train(
     with joined(config.device) as team, ExitStack() as stack:
         stack.callback(directory.release)
         checkpoint = team.from_leader(lambda: directory.inspect(resume, overwrite))
-        run = _prepare(data, config, directory, checkpoint, team)
+        trainer, held = prepare(data, config, checkpoint, team)
+        run = Run(trainer, held, directory)
         if checkpoint:
             run.restore(checkpoint)
         else:
@@ -66,67 +61,6 @@ def train(
         with deferred_signals() as received:
             run.fit(received)
         return run.finish()
-
-
-def _prepare(
-    data: Sources, config: TrainConfig, directory: RunDirectory, checkpoint: Any, team: Team
-) -> "Run":
-    """Check and build everything, and write nothing."""
-    if config.compile:
-        require_compiler(team.device)
-    if config.optimizer is None:
-        config = _with_optimizer(config, checkpoint, team)
-    model = None
-    if config.init:
-        if checkpoint:  # the file may be gone by now
-            model = Potential(ModelConfig(**checkpoint["config"]["model"]), checkpoint["elements"])
-        else:
-            model = load_potential(config.init)
-        config = setup.with_architecture(config, model.config)
-    if config.batch_edges is None:
-        edges = (
-            checkpoint["config"]["batch_edges"] if checkpoint else setup.most_edges(config, team)
-        )
-        config = replace(config, batch_edges=edges)
-    if checkpoint:
-        check_same_options(checkpoint, config)
-    dtype = getattr(torch, config.dtype)
-    dataset = Dataset(data, config.model.cutoff, config, model.elements if model else None, dtype)
-    if checkpoint:
-        check_same_data(checkpoint, identity(config, dataset)["data"])
-    kept, held = setup.split(dataset, config)
-    if team.leads:
-        keys = "; ".join(f"{kind} from {', '.join(k)}" for kind, k in dataset.keys.items() if k)
-        logger.info("%d training and %d validation frames; %s.", len(kept), len(held), keys)
-        size = len(kept) / len(dataset.partition(kept, config.batch_size, config.batch_edges))
-        if size < len(kept) / math.ceil(len(kept) / config.batch_size):
-            logger.warning(
-                "To bound memory, a batch has about %.1f frames, not %d. --batch-edges is %d.",
-                *(size, config.batch_size, config.batch_edges),
-            )
-
-    model = (model or setup.new_model(dataset, kept, config)).to(team.device, dtype)
-    if config.compile and team.device.type == "cpu":
-        model.fuse()
-    if config.init and not checkpoint:  # new data often have another zero of energy
-        setup.refit_shifts(model, dataset, kept, team)
-    setup.freeze(model, config.freeze)
-    try:
-        optimizer = make_optimizer(model, config)
-    except ValueError as error:
-        raise InputError(f"{error} Or freeze fewer parts, or use --optimizer adamw.") from None
-    trainer = Trainer(Objective(model, config.compile), optimizer, dataset, kept, config, team)
-    return Run(trainer, held, directory)
-
-
-def _with_optimizer(config: TrainConfig, checkpoint: Any, team: Team) -> TrainConfig:
-    name = checkpoint["config"]["optimizer"] if checkpoint else config.chosen_optimizer
-    if name == "soap" and not checkpoint and team.leads:
-        logger.warning(
-            "Training with soap, since lr or a soap_ option is given and no optimizer is named. "
-            "For the default optimizer, give --optimizer auto --lr X, where X is a multiplier."
-        )
-    return replace(config, optimizer=name)
 
 
 class Run:
@@ -142,7 +76,12 @@ class Run:
     def fit(self, received: list[int]) -> None:
         trainer, team, epochs = self.trainer, self.team, self.trainer.config.epochs
         if trainer.position.step == 0:
-            self.first_loss = trainer.validate(self.held)["loss"]
+            first = trainer.validate(self.held)
+            self.first_loss = first["loss"]
+            if trainer.config.init and team.leads:
+                logger.info(
+                    "The starting model, on validation frames:\n%s", error_table({"": first})
+                )
         layout = "{l_bar}{bar}| epoch {n:.1f}/{total} [{elapsed}<{remaining}{postfix}]"
         done = trainer.position.epoch
         with tqdm(
@@ -193,6 +132,7 @@ class Run:
     def save(self) -> None:
         trainer = self.trainer
         content = identity(trainer.config, trainer.dataset) | {
+            "literal": trainer.dataset.literal,
             "elements": trainer.model.elements,
             "trainer": trainer.state_dict(),
             "best": self.best.state_dict(),

@@ -1,45 +1,21 @@
-"""The split and the model that a run starts from."""
+"""The model that a run starts from."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
 
 from mlip_muon.data import Dataset, statistics
-from mlip_muon.data.statistics import fit_shifts, is_isolated, reference_energies
+from mlip_muon.data.statistics import fit_shifts, reference_energies
 from mlip_muon.errors import InputError
 from mlip_muon.optim import parameters_by_name
 from mlip_muon.potential import ModelConfig, Potential
 from mlip_muon.training.config import TrainConfig
 from mlip_muon.training.distributed import Team
-from mlip_muon.training.loss import label_counts
 from mlip_muon.training.metrics import predictions
 
 EDGE_FEATURES = 35_000_000  # 40,000 edges of the default architecture
-
-
-def split(dataset: Dataset, config: TrainConfig) -> tuple[np.ndarray, np.ndarray]:
-    """Indices for training and for validation. Isolated atoms always train."""
-    candidates = np.flatnonzero(~is_isolated(dataset))
-    if len(candidates) < 2:
-        raise InputError(
-            f"training needs at least 2 frames besides isolated atoms, and got {len(candidates)}. "
-            "Add frames."
-        )
-    count = min(max(round(len(candidates) * config.validation_fraction), 1), len(candidates) - 1)
-    held = np.sort(np.random.default_rng(config.seed).permutation(candidates)[:count])
-    kept = np.setdiff1d(np.arange(len(dataset)), held)
-    for name, indices in ("training", kept), ("validation", held):
-        if not np.dot(label_counts(dataset.records[indices]), config.loss_weights):
-            raise InputError(
-                f"no {name} frame has a label with a weight in the loss. Check the weights."
-            )
-    if not dataset.records["pairs"][kept].any():
-        raise InputError(
-            f"no two atoms are within the cutoff of {config.model.cutoff:g} Å. Check the unit of "
-            "length, or raise --model.cutoff."
-        )
-    return kept, held
 
 
 def most_edges(config: TrainConfig, team: Team) -> int:
@@ -59,10 +35,15 @@ def with_architecture(config: TrainConfig, architecture: ModelConfig) -> TrainCo
     return replace(config, model=architecture)
 
 
-def new_model(dataset: Dataset, indices: np.ndarray, config: TrainConfig) -> Potential:
+def new_model(
+    dataset: Dataset,
+    indices: np.ndarray,
+    config: TrainConfig,
+    elements: Sequence[int] | None = None,
+) -> Potential:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
-        return Potential(config.model, *statistics(dataset, indices))
+        return Potential(config.model, *statistics(dataset, indices, elements), config.repulsion)
 
 
 def freeze(model: Potential, patterns: list[str]) -> None:
@@ -83,7 +64,8 @@ def freeze(model: Potential, patterns: list[str]) -> None:
 def refit_shifts(model: Potential, dataset: Dataset, indices: np.ndarray, team: Team) -> None:
     """Remove the part of the energy error that is a constant for each element."""
     for number, energy in reference_energies(dataset).items():
-        model.shifts[model.elements.index(number)] = energy
+        if number in model.elements:
+            model.shifts[model.elements.index(number)] = energy
     residuals = torch.zeros(len(indices), dtype=torch.float64)
     mine = slice(team.rank, None, team.size)
     errors = [

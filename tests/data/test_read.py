@@ -99,6 +99,7 @@ def test_other_entries_hide_no_label(saved, extra):
         ("a.xyz", lambda t: t.rstrip()),
         ("a.xyz", lambda t: t.replace(" ", "\t")),
         ("a.xyz", lambda t: t.replace("Lattice", "lattice").replace("Properties", "properties")),
+        ("a.xyz", lambda t: t.replace("species:S:1:pos:R", "Species:s:1:POS:r")),
         ("a.xyz", lambda t: t.replace('"', "'").replace("energy=", "energy = ")),
         ("a.xyz", lambda t: t.replace("Lattice", "by=Å Lattice").encode("cp1252")),
         ("mysql run@300K.txt", str),
@@ -236,14 +237,17 @@ def test_a_shared_calculator_is_refused():
         summarise(frames, ReadConfig())
 
 
-def test_the_reference_inputs(shared, capsys):
-    for name, expected in json.loads((shared / "inputs/expected.json").read_text()).items():
-        status = main(["inspect", str(shared / "inputs" / name), "--json"])
+@pytest.mark.parametrize("folder", ["inputs", "inputs/meanings"])
+def test_the_reference_inputs(shared, capsys, folder):
+    for name, expected in json.loads((shared / folder / "expected.json").read_text()).items():
+        status = main(["inspect", str(shared / folder / name), "--json"])
         out, err = capsys.readouterr()
-        assert status == (0 if "reads" in expected else 2), name
-        if status:
-            assert all(word in err for word in expected["refuses"]), err
-        for key, value in expected.get("reads", {}).items():
+        outcome = "refuses" if status else "warns" if "warns" in expected else "reads"
+        assert status in (0, 2) and outcome in expected, name
+        if outcome != "reads":
+            assert all(word in err for word in expected[outcome]), err
+            continue
+        for key, value in expected["reads"].items():
             found = json.loads(out)[key]
             found = found if key == "frames" else {k: found[k] for k in value}
             assert found == pytest.approx(value, abs=1e-6), name

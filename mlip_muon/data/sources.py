@@ -1,0 +1,116 @@
+"""Structures, one at a time, from whatever ASE reads."""
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import count
+from os import PathLike
+from pathlib import Path
+from typing import NamedTuple
+
+import ase.db
+import ase.io
+import numpy as np
+from ase import Atoms
+from ase.io.formats import filetype, open_with_compression
+
+from mlip_muon.data.extxyz import looks_like_xyz, read_extxyz
+from mlip_muon.errors import InputError, located
+
+Source = str | PathLike[str] | Atoms
+Sources = Source | Iterable[Source]
+
+# What begins a frame in formats whose last frame ASE drops without a word if it is cut short.
+FRAME_MARKS = {"vasp-out": b"TOTAL-FORCE", "vasp-xml": b"<calculation>"}
+PROGRAM_OUTPUT = re.compile(r".*-(out|output|gsr)|vasp-xml|castep-.*|gpw|runnerdata")
+CONVERT = "If ASE does not know its format, convert it to extended XYZ."
+
+
+class Structure(NamedTuple):
+    origin: str  # a file's name
+    where: str  # with the frame's number
+    atoms: Atoms
+    is_converted: bool = False  # by ASE, from a program's own units and signs
+
+
+def structures(sources: Sources) -> Iterator[Structure]:
+    listed = [sources] if isinstance(sources, str | PathLike | Atoms) else sources
+    for number, source in enumerate(listed, start=1):
+        if isinstance(source, Atoms):
+            _check_current(source, f"frame {number}")
+            yield Structure("the given frames", f"frame {number}", source)
+        else:
+            yield from _of_file(Path(source))
+
+
+def _check_current(atoms: Atoms, where: str) -> None:
+    """A calculator that several `Atoms` share holds the results of the last alone."""
+    computed = getattr(atoms.calc, "atoms", None)
+    if computed is not None and not (
+        np.array_equal(computed.numbers, atoms.numbers)
+        and np.allclose(computed.positions, atoms.positions, rtol=0, atol=1e-10)
+        and np.allclose(computed.cell, atoms.cell, rtol=0, atol=1e-10)
+    ):
+        raise InputError(
+            f"{where}: its calculator holds the results of another structure. Give each frame a "
+            "SinglePointCalculator with its own."
+        )
+
+
+def _of_file(path: Path) -> Iterator[Structure]:
+    if path.is_dir():
+        raise InputError(
+            f"{path} is a folder. Name the files in it, as in {path / '*.xyz'}. If the folder is "
+            "one data set, as DeePMD's are, convert it to extended XYZ."
+        )
+    if not path.is_file():
+        raise InputError(f"{path} is not a file. Check the path.")
+    frames = _parse(path)
+    for number in count(1):
+        where = f"{path}, frame {number}"
+        with located(where):
+            try:
+                frame = next(frames, None)
+            except InputError:
+                raise
+            except Exception as error:  # ASE's readers raise whatever they meet
+                raise InputError(
+                    f"ASE cannot read it ({type(error).__name__}: {error}). Check that the file is "
+                    f"whole; text must be UTF-8. {CONVERT if number == 1 else ''}".strip()
+                ) from None
+        if frame is None:
+            if number == 1:
+                raise InputError(f"{path} holds no frames that ASE can read. {CONVERT}")
+            return
+        yield Structure(str(path), where, *frame)
+
+
+def _parse(path: Path) -> Iterator[tuple[Atoms, bool]]:
+    name = str(path.absolute())  # ASE takes a name that starts with "mysql" for a server
+    kind = "extxyz" if looks_like_xyz(path) else filetype(name)
+    if kind in ("extxyz", "xyz"):
+        yield from ((atoms, False) for atoms in read_extxyz(path))
+        return
+    if kind in ("db", "aselmdb") or (kind == "json" and path.suffix == ".json"):
+        yield from ((atoms, False) for atoms in _rows(path))
+        return
+    frames = 0
+    for atoms in ase.io.iread(name, format=kind, parallel=False, do_not_split_by_at_sign=True):
+        frames += 1
+        yield atoms, bool(PROGRAM_OUTPUT.fullmatch(kind))
+    if kind in FRAME_MARKS:
+        with open_with_compression(name, "rb") as file:
+            if sum(FRAME_MARKS[kind] in line for line in file) > frames:
+                raise InputError("the file ends inside it. Finish the run, or remove this step.")
+
+
+def _rows(path: Path) -> Iterator[Atoms]:
+    """The units in the database's metadata go with each row."""
+    if path.suffix == ".db" and path.stat().st_size % 512:  # SQLite would fill in zeros
+        raise InputError("the database ends inside a page. It is truncated: copy it again.")
+    database, units = ase.db.connect(str(path.absolute()), use_lock_file=False), None
+    for row in database.select():
+        if units is None:  # ASE has no metadata before the first row
+            units = {k: v for k, v in database.metadata.items() if "unit" in k.lower()}
+        atoms = row.toatoms(add_additional_information=True)
+        atoms.info = units | atoms.info
+        yield atoms
