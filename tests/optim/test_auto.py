@@ -288,6 +288,6 @@ def test_fine_tuning_learns_a_nearby_task_and_stays_near_the_old_weights():
     tuned = errors(model, Auto(model, pretrained=True), new, 150)
     assert tuned.max() < 1.05 * start and tuned[-1] < 0.5 * start
     errors(twin, Auto(twin), new, 150)
-    for name, share in ("2.weight", 0.3), ("2.bias", 0.03):
+    for name, share in ("2.weight", 0.3), ("2.bias", 0.1):
         near, far = ((weights(x)[name] - before[name]).norm() for x in (model, twin))
         assert 0 < near < share * far

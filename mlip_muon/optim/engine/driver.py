@@ -212,7 +212,10 @@ class Driver:
         elif not self.rule.is_due(calls, self.options):
             return
         for state in self.block_states:
-            _keep(state, self.rule.refresh(state, self.options), mask)
+            # With a mask of 0 or 1 this picks as `where` does, and is far faster on a CPU.
+            for old, new in zip(state, self.rule.refresh(state, self.options), strict=True):
+                if new is not old:
+                    old.lerp_(new, mask)
 
     def write(self, grads: Gradients, may_decay: bool) -> None:
         if params := _present(self.params, grads):

@@ -85,8 +85,8 @@ def direction(grad: Tensor, *inputs: Any) -> tuple[tuple[Tensor, Tensor, Tensor]
 
     root = state.second.sqrt()
     peak = root.amax((1, 2), keepdim=True).clamp_min_(1e-12)
-    factor = root.addcmul_(peak, paced.floor.mean(1)).log_().mul_(-2 * options.constants.power)
-    update = grad.lerp_(momentum, 1 - fresh).mul_(factor.exp_().unsqueeze(2))
+    factor = root.addcmul_(peak, paced.floor.mean(1)).log2_().mul_(-2 * options.constants.power)
+    update = grad.lerp_(momentum, 1 - fresh).mul_(factor.exp2_().unsqueeze(2))
     update_size, momentum_size = (_lengths(x) for x in (update, momentum))
     update = _rotated(update, left, _transposed(right)).transpose(1, 2)
     return (update, update_size, momentum_size), state

@@ -41,27 +41,33 @@ def refresh(state: Any, options: Any) -> Any:
 def iterate(covariance: Tensor, basis: Tensor, second: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     """One step of orthogonal iteration: the next basis, and `second` in its order along `axis`."""
     product = torch.bmm(covariance, basis)
-    return _sorted_basis(product, (basis * product).sum(1), basis, second, axis)
+    order, peak, second = _sorted((basis * product).sum(1), second, axis)
+    columns = order.unsqueeze(1).expand_as(basis)
+    found, is_sound = orthonormalize(product.div_(peak).add_(basis, alpha=SHIFT).gather(2, columns))
+    return torch.where(is_sound, found, basis.gather(2, columns)), second
 
 
 def turn(covariance: Tensor, second: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     """The same, for a covariance that is kept in its basis. The result is in that basis too."""
-    identity = torch.eye(covariance.shape[1], dtype=covariance.dtype, device=covariance.device)
-    values = covariance.diagonal(dim1=1, dim2=2)
-    return _sorted_basis(covariance.clone(), values, identity.expand_as(covariance), second, axis)
+    order, peak, second = _sorted(covariance.diagonal(dim1=1, dim2=2), second, axis)
+    shifted = covariance / peak
+    shifted.diagonal(dim1=1, dim2=2).add_(SHIFT)
+    # It is symmetric, and whole rows move faster than columns.
+    shifted = shifted.gather(1, order.unsqueeze(2).expand_as(shifted)).mT
+    if shifted.is_cpu:  # where Householder's method is the faster, and cannot fail
+        return torch.linalg.qr(shifted).Q, second
+    found, is_sound = orthonormalize(shifted)
+    unturned = torch.zeros_like(found).scatter_(1, order.unsqueeze(1), 1.0)
+    return torch.where(is_sound, found, unturned), second
 
 
-def _sorted_basis(
-    product: Tensor, values: Tensor, basis: Tensor, second: Tensor, axis: int
-) -> tuple[Tensor, Tensor]:
+def _sorted(values: Tensor, second: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The order of the eigenvalues, the largest as [count, 1, 1], and `second` in that order."""
     # Padding has eigenvalue 0 and starts last: a stable sort keeps it from mixing in.
     values = values.clamp(min=0)
     order = values.argsort(dim=1, descending=True, stable=True)
-    shifted = product.div_(values.amax(1).view(-1, 1, 1) + TINY).add_(basis, alpha=SHIFT)
-    columns = order.unsqueeze(1).expand_as(basis)
-    found, is_sound = orthonormalize(shifted.gather(2, columns))
     second = second.gather(axis, order.unsqueeze(3 - axis).expand_as(second))
-    return torch.where(is_sound, found, basis.gather(2, columns)), second
+    return order, values.amax(1).view(-1, 1, 1) + TINY, second
 
 
 def orthonormalize(x: Tensor) -> tuple[Tensor, Tensor]:
