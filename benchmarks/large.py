@@ -3,17 +3,27 @@
 import argparse
 
 import torch
+from ase.build import bulk
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import costs
 from benchmarks.step import CONTENDERS, SOAPS, with_gradient
 from benchmarks.timing import interleaved, print_row, set_up
 from mlip_muon import Auto
+from mlip_muon.data import make_graph
 from mlip_muon.optim.rules.recipes import AutoOptions
 from mlip_muon.optim.structure.blocks import matrices
 from mlip_muon.potential import ModelConfig, Potential
 
 PERIOD = AutoOptions.refresh
+
+
+def training_flops(model: Potential) -> float:
+    """For each atom of copper: energy, forces and their gradients."""
+    graph = make_graph(bulk("Cu", cubic=True), model.config.cutoff).to(model.shifts.device)
+    with FlopCounterMode(display=False) as counter:
+        torch.autograd.grad(model(graph).forces.square().sum(), [*model.parameters()])
+    return counter.get_total_flops() / len(graph.numbers)
 
 
 def main() -> None:
@@ -37,6 +47,7 @@ def main() -> None:
             optimizer.step()
     steps["floor"] = costs.floor(optimizer, PERIOD)
     print(f"{counter.get_total_flops() / PERIOD / 1e9:.1f} GFLOP of products a step")
+    print(f"{training_flops(model) / 1e9:.2f} GFLOP of products to train on one atom")
 
     # The others cannot share a basis, so each element's matrix is a parameter of its own.
     flat = [(model.get_parameter(x.name).flatten(), x.blocks) for x in optimizer.plan]

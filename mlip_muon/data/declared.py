@@ -17,10 +17,11 @@ DEFAULT_HEAD = "Default"  # MACE's name for that of a frame with none
 _QUANTITIES = {
     "energy": "(tot|total)?_?energy|energies",
     "length": "lengths?|distances?|dist|pos|positions?|coords?|coordinates?",
-    "forces": "forces?",
+    "forces": "forces?|gradients?",
     "stress": "stress(es)?",
     "virial": "virials?",
 }
+AFFIXED = "((ref|dft|qm)[_-]?)?({})([_-](ref|dft|qm))?"  # a name, as in REF_energy
 # LAMMPS's names too. Its stresses are in bar or atm, but converters differ on keeping that.
 _SYSTEMS = {"ase": "eV Angstrom", "metal": "eV Angstrom", "real": "kcal/mol Angstrom"}
 _UNIT_KEY = re.compile(r"_?(?:(.+?)[_.-]?)?units?(?:_dict)?|units?[_.-](.+)", re.IGNORECASE)
@@ -54,11 +55,12 @@ class Units:
 
     def __init__(self, info: dict[str, Any], config: ReadConfig, warn: Warn) -> None:
         self._given, self._declared, self._warn = config.units, [*_declarations(info)], warn
+        self._energy_key = config.energy_key or ""
 
     def size(self, quantity: str, key: str = "") -> float:
         """In eV and Å, of the unit of this quantity, which is stored under `key`."""
         declared = [x for x in self._declared if x[1] == key.lower()] or [
-            x for x in self._declared if re.fullmatch(_QUANTITIES[quantity], x[1])
+            x for x in self._declared if re.fullmatch(AFFIXED.format(_QUANTITIES[quantity]), x[1])
         ]
         found = {f"{name}={unit}": _size_of(unit, quantity) for name, _, unit in declared}
         option = f"--{quantity}-unit"
@@ -85,7 +87,7 @@ class Units:
         if quantity in ("energy", "length"):
             return 1.0
         power = {"virial": 0, "forces": 1, "stress": 3}[quantity]
-        return self.size("energy") / self.size("length") ** power
+        return self.size("energy", self._energy_key) / self.size("length") ** power
 
 
 def _is_close(size: float | None, other: float) -> bool:

@@ -104,13 +104,16 @@ class Doubts:
 
     def finish(self) -> None:
         self._judge_file()
-        bindings = []
+        whole, partial = [], []
         for formula, energy in self._lowest.items():
             counts = np.frombuffer(formula, dtype=np.intp)
-            numbers = np.flatnonzero(counts).tolist()
-            if all(z in self._lone for z in numbers):
-                apart = sum(counts[z] * self._lone[z] for z in numbers)
-                bindings.append((energy - apart) / counts.sum())
+            known = [z for z in self._lone if z < len(counts) and counts[z]]
+            binding = (energy - sum(counts[z] * self._lone[z] for z in known)) / counts.sum()
+            if len(known) == np.count_nonzero(counts):
+                whole.append(binding)
+            elif known:  # the other atoms' energies may be very low, but hardly positive
+                partial.append(max(binding, 0))
+        bindings = whole or partial
         if bindings and not BINDING[0] < (binding := np.median(bindings)) < BINDING[1]:
             self._warn(
                 f"The isolated atoms imply a binding energy of {-binding:.4g} eV/atom, which no "

@@ -8,7 +8,7 @@ from ase import Atoms
 from ase.stress import full_3x3_to_voigt_6_stress
 
 from mlip_muon.data.config import ReadConfig
-from mlip_muon.data.declared import Units, Warn, weights_of
+from mlip_muon.data.declared import AFFIXED, Units, Warn, weights_of
 from mlip_muon.data.neighbours import stress_volume
 from mlip_muon.errors import InputError
 
@@ -21,10 +21,7 @@ _NAMES = {
     "stress": "stress(es)?",
     "virial": "virials?",
 }
-_USUAL = {
-    kind: re.compile(f"((ref|dft|qm)[_-]?)?({name})([_-](ref|dft|qm))?", re.IGNORECASE)
-    for kind, name in _NAMES.items()
-}
+_USUAL = {kind: re.compile(AFFIXED.format(name), re.IGNORECASE) for kind, name in _NAMES.items()}
 _GRADIENT = re.compile(r"(?<![a-z])grad(ients?|s)?(?![a-z])", re.IGNORECASE)
 SCALAR, TENSOR = [(), (1,)], [(6,), (9,), (3, 3)]
 Shapes = list[Any]
@@ -36,17 +33,19 @@ class Label(NamedTuple):
     weight: float = 1.0
 
 
-def info_of(atoms: Atoms) -> dict[str, Any]:
+def _infos(atoms: Atoms) -> list[dict[Any, Any]]:
     """With a database's own fields, which ASE nests."""
-    nested = [
-        x for key in ("key_value_pairs", "data") if isinstance(x := atoms.info.get(key), dict)
-    ]
-    return {str(key): value for place in (atoms.info, *nested) for key, value in place.items()}
+    nested = (atoms.info.get(key) for key in ("key_value_pairs", "data"))
+    return [atoms.info, *(x for x in nested if isinstance(x, dict))]
+
+
+def info_of(atoms: Atoms) -> dict[str, Any]:
+    return {str(key): value for info in _infos(atoms) for key, value in info.items()}
 
 
 def stored_values(atoms: Atoms) -> list[tuple[str, Any]]:
     """All that could be a label. A calculator's results are read raw: constraints zero forces."""
-    places = [getattr(atoms.calc, "results", {}), info_of(atoms), atoms.arrays]
+    places = [getattr(atoms.calc, "results", {}), *_infos(atoms), atoms.arrays]
     return [
         (str(key), value) for place in places for key, value in place.items() if value is not None
     ]

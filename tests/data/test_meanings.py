@@ -78,6 +78,7 @@ ATOMIC = {"energy": HARTREE, "forces": HARTREE / BOHR, "stress": HARTREE / BOHR*
         {"forces": HARTREE / BOHR, "force-unit": "Ha/Bohr", "stress": GPA, "units_stress": "GPa"},
         {**ATOMIC, "energy_unit": "Ha", "positions_unit": "bohr"},
         {**ATOMIC, "units": "a.u."},
+        {**ATOMIC, "REF_energy_unit": "Eh", "distance_units": "a0"},
         {**ATOMIC, "units": "Hartree, Bohr"},
         {"stress": GPA, "units": {"energy": "eV", "stress": "GPa", "dipole": "Debye"}},
         {"stress": GPA, "units": "energy:eV stress:GPa"},
@@ -193,6 +194,7 @@ def in_nm():
         (in_nm(), "nm"),
         ([*FRAMES, *(labelled(Atoms(x), energy=900.0) for x in ("Cu", "Au"))], "binding"),
         ([*FRAMES, *(labelled(Atoms(x), energy=-900.0) for x in ("Cu", "Au"))], "binding"),
+        ([*FRAMES, labelled(Atoms("Cu"), energy=-900.0)], "binding"),
     ],
 )
 def test_labels_that_cannot_be_meant_draw_one_warning(frames, words, caplog):

@@ -45,6 +45,8 @@ def assert_agree(calculator, model):
         assert calculator.results.keys() == eager.results.keys()
         for key, value in eager.results.items():
             np.testing.assert_allclose(calculator.results[key], value, atol=1e-4, rtol=0)
+    close = Atoms("CuAu", [[0, 0, 0], [1.45, 0, 0]])  # where the repulsion fades in
+    np.testing.assert_allclose(calculator.get_forces(close), eager.get_forces(close), rtol=1e-4)
 
 
 @pytest.mark.parametrize("suffix", [".pt", ".pt2"])
