@@ -1,5 +1,7 @@
 # mlip-muon train si/train.xyz --out run --config models/silicon.yaml
-epochs: 48
+epochs: 24
+optimizer: auto
+lr: 0.3
 energy_weight: 40
 validation_fraction: 0.05
 compile: true
