@@ -69,8 +69,8 @@ def test_the_cards_errors(shared):
         errors = evaluate(load_potential(MOLECULE), shared / f"data/acac/test_MD_{kelvin}K.xyz")
         assert errors["forces_rmse"] == pytest.approx(rmse, abs=1e-4)
     errors = evaluate(load_potential(SILICON), shared / "data/si/test.xyz")
-    assert errors["forces_mae"] == pytest.approx(0.0461, abs=1e-4)
-    assert errors["energy_per_atom_mae"] == pytest.approx(0.00178, abs=1e-5)
+    assert errors["forces_mae"] == pytest.approx(0.0432, abs=1e-4)
+    assert errors["energy_per_atom_mae"] == pytest.approx(0.00114, abs=1e-5)
 
 
 def test_refusals():

@@ -160,6 +160,14 @@ def test_the_gpus_choices_on_the_cpu(monkeypatch):
     assert_similar_change(weights(model), weights(exact), 0.1)
 
 
+def test_autos_refresh_for_a_gpu_gives_the_cpus_steps(monkeypatch):
+    expected, model = zoo(torch.float64), zoo(torch.float64)
+    run(expected, Auto(expected), range(12))
+    monkeypatch.setattr(eigenbasis, "HOUSEHOLDER", ())
+    run(model, Auto(model), range(12))
+    torch.testing.assert_close(weights(model), weights(expected), atol=1e-6, rtol=0)
+
+
 class WithoutDeviceGuard(torch.overrides.TorchFunctionMode):
     """These methods ask for CUDA's runtime, which a CPU build lacks. Their operators do not."""
 

@@ -1,5 +1,7 @@
 """SevenNet, CHGNet, MatterSim and fairchem: each trains, stops and resumes."""
 
+import os
+
 import ase.io
 import pytest
 import torch
@@ -97,7 +99,7 @@ def test_fairchem(in_large, tmp_path):
 def test_a_launcher_names_a_version_or_a_name_that_has_changed(capsys):
     launcher = Launcher("ours", "pytest", "0.1")
     with launcher.replacing({"os.getlogin": lambda original: "replaced"}):
-        assert __import__("os").getlogin() == "replaced"
+        assert os.getlogin() == "replaced"
     assert f"tested with pytest 0.1, and this is {pytest.__version__}" in capsys.readouterr().err
     for broken, words in (
         (launcher, "os.gone"),

@@ -7,6 +7,7 @@ from torch import Tensor
 
 TINY = 1e-30
 SHIFT = 1e-5  # of the largest eigenvalue; it keeps vectors that no gradient has reached as they are
+HOUSEHOLDER = ("cpu",)  # where that QR is faster than the one of `orthonormalize`
 
 
 def start(batch: Tensor, axis: int, longest: int) -> tuple[Tensor | None, Tensor | None]:
@@ -54,7 +55,7 @@ def turn(covariance: Tensor, second: Tensor, axis: int) -> tuple[Tensor, Tensor]
     shifted.diagonal(dim1=1, dim2=2).add_(SHIFT)
     # It is symmetric, and whole rows move faster than columns.
     shifted = shifted.gather(1, order.unsqueeze(2).expand_as(shifted)).mT
-    if shifted.is_cpu:  # where Householder's method is the faster, and cannot fail
+    if shifted.device.type in HOUSEHOLDER:
         return torch.linalg.qr(shifted).Q, second
     found, is_sound = orthonormalize(shifted)
     unturned = torch.zeros_like(found).scatter_(1, order.unsqueeze(1), 1.0)
