@@ -291,3 +291,25 @@ def test_fine_tuning_learns_a_nearby_task_and_stays_near_the_old_weights():
     for name, share in ("2.weight", 0.3), ("2.bias", 0.1):
         near, far = ((weights(x)[name] - before[name]).norm() for x in (model, twin))
         assert 0 < near < share * far
+
+
+@pytest.mark.parametrize("side", [16, 64])
+def test_in_fine_tuning_no_one_direction_takes_the_whole_step(side):
+    """CHGNet, tuned on silicon, once lost all that it knew of other crystals in that way."""
+
+    def last_step(gradient):
+        torch.manual_seed(0)
+        # The second layer makes the first share a padded batch.
+        model = nn.ModuleList(nn.Linear(n, n, bias=False) for n in (side, side + 2)).double()
+        weight, optimizer = model[0].weight, Auto(model, pretrained=True)
+        size = weight.detach().square().mean().sqrt()
+        for _ in range(10):
+            before, weight.grad = weight.detach().clone(), gradient()
+            optimizer.step()
+        return (weight.detach() - before) / (0.002 * size)
+
+    left, right = torch.randn(2, side, dtype=torch.float64)
+    narrow = last_step(lambda: left.outer(right))
+    assert torch.linalg.svdvals(narrow)[0].item() == pytest.approx(8, rel=0.01)
+    broad = last_step(lambda: torch.randn(side, side, dtype=torch.float64))
+    assert broad.norm().item() == pytest.approx(side, rel=0.01)

@@ -184,7 +184,7 @@ class Driver:
     def _advance_paced(self, pace: Pace, stage: Stage) -> None:
         grads = self._gather(self.vector)
         lengths = _in_one([torch.linalg.vector_norm(x, dim=(2, 3)) for x in grads])
-        step = Step(self.count, lengths.sign(), self.rate)
+        step = Step(self.count, lengths.sign(), self.rate, self.scales)
         paced = pace.before(lengths, self.pace_state, step, self.options)
         numbers = self._by_bucket(torch.cat([step.active, *paced], 1))
         outputs = []

@@ -73,8 +73,8 @@ def _observe(grad: Tensor, state: State, active: Tensor, recent: Tensor) -> None
             covariance.lerp_(product if each is None else product.mul_(each), share)
 
 
-def direction(grad: Tensor, *inputs: Any) -> tuple[tuple[Tensor, Tensor, Tensor], State]:
-    """The direction, and the lengths of it and of the momentum."""
+def direction(grad: Tensor, *inputs: Any) -> tuple[tuple[Tensor, ...], State]:
+    """The direction, the lengths of it and of the momentum, and perhaps its largest entry."""
     *numbers, state, step, options = inputs
     paced, left, right = pace.Paced(*numbers), state.left_basis, state.right_basis
     momentum, fresh = state.momentum.transpose(1, 2), paced.fresh.transpose(1, 2)
@@ -87,9 +87,11 @@ def direction(grad: Tensor, *inputs: Any) -> tuple[tuple[Tensor, Tensor, Tensor]
     peak = root.amax((1, 2), keepdim=True).clamp_min_(1e-12)
     factor = root.addcmul_(peak, paced.floor.mean(1)).log2_().mul_(-2 * options.constants.power)
     update = grad.lerp_(momentum, 1 - fresh).mul_(factor.exp2_().unsqueeze(2))
-    update_size, momentum_size = (_lengths(x) for x in (update, momentum))
+    sizes = [_lengths(x) for x in (update, momentum)]
+    if options.constants.reach:
+        sizes.append(update.abs().amax(3).amax(1))
     update = _rotated(update, left, _transposed(right)).transpose(1, 2)
-    return (update, update_size, momentum_size), state
+    return (update, *sizes), state
 
 
 def _lengths(x: Tensor) -> Tensor:

@@ -90,14 +90,17 @@ def before(length: Tensor, state: Clocks, step: Step, options: AutoOptions) -> P
 def after(
     lengths: list[Tensor], paced: Paced, state: Clocks, step: Step, options: AutoOptions
 ) -> Tensor:
-    """From the lengths of the direction and of the momentum."""
-    recipe, active, (direction, momentum) = options.constants, step.active, lengths
+    """From the lengths of the direction and of the momentum, and the direction's largest entry."""
+    recipe, active, (direction, momentum, *peak) = options.constants, step.active, lengths
     # The law of cosines, on the two parts of the new momentum.
     old, new = (1 - paced.fresh) * state.momentum_size, paced.fresh * paced.length
     agrees = momentum**2 > old**2 + new**2 + 2 * recipe.agreement * old * new
     state.streak.lerp_((state.streak + 1) * agrees * paced.is_jump, active)
     state.momentum_size.copy_(torch.where(active > 0, momentum, state.momentum_size))
 
+    # Whitening can put all of a step's length into one direction, which then goes much too far.
+    if recipe.reach:
+        direction = torch.maximum(direction, peak[0] * step.scale / -recipe.reach)
     warm = (state.steps / recipe.warmup).clamp_max_(1)
     share = warm * recipe.step / (1 + recipe.anneal * state.travel)
     state.travel.addcmul_(active, (share * step.rate).square_())

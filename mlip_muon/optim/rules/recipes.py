@@ -41,10 +41,11 @@ class Recipe(NamedTuple):
     first_refreshes: int = 5  # steps
     max_side: int = 256
     tile: int | None = None  # the side of a tile of a thin block; without it, no block is cut
+    reach: float | None = None  # the most that one direction takes, in steps of an average one
 
 
 _SCRATCH = Recipe(zero=1e-2, most_caution=12, tile=128)
-_TUNING = Recipe(zero=1e-2, step=0.002, gain=0.015, warmup=5, first_refreshes=50, tile=256)
+_TUNING = Recipe(zero=1e-2, step=0.002, gain=0.015, warmup=5, first_refreshes=50, tile=256, reach=8)
 RECIPES = {1: (Recipe(), Recipe()), 2: (_SCRATCH, _TUNING)}  # from scratch, and pretrained
 KNOWN = Range(lambda v: v in RECIPES, f"at most {max(RECIPES)}; upgrade mlip-muon for a later one")
 

@@ -17,11 +17,13 @@ class Step(NamedTuple):
         active: 1, or 0 in a skipped step. For a batch it is [count, 1, 1], and is also 0 for a
             block whose gradient is zero.
         rate: By which the engine will multiply the direction. A scalar.
+        scale: For a `Pace`, the further factor on each matrix's direction. It is negative.
     """
 
     before: Tensor
     active: Tensor
     rate: Tensor
+    scale: Tensor | float = -1.0
 
 
 class NoState(NamedTuple):
