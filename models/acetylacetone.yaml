@@ -1,5 +1,5 @@
 # mlip-muon train acac/train_300K.xyz --out run --config models/acetylacetone.yaml
-epochs: 450
+epochs: 400
 validation_fraction: 0.05
 compile: true
 model:

@@ -65,7 +65,7 @@ def test_dynamics_conserve_energy_and_reuse_the_neighbour_list(shared):
 
 def test_the_cards_errors(shared):
     # The RMSE, since a few frames with a short O–H bond would show in no mean.
-    for kelvin, rmse in (300, 0.0063), (600, 0.0277):
+    for kelvin, rmse in (300, 0.00463), (600, 0.0245):
         errors = evaluate(load_potential(MOLECULE), shared / f"data/acac/test_MD_{kelvin}K.xyz")
         assert errors["forces_rmse"] == pytest.approx(rmse, abs=1e-4)
     errors = evaluate(load_potential(SILICON), shared / "data/si/test.xyz")
