@@ -1,6 +1,8 @@
 # Sourced by the other scripts. `environment DIR PIP-ARGUMENTS...` makes a virtual environment
 # with this package in it, or brings it up to date.
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+# Python compiles only the modules that are imported, and keeps them. pip would compile them all.
+unset PYTHONDONTWRITEBYTECODE
 
 environment() {
     local dir=$1 python=${PYTHON:-python3} stamp
@@ -13,7 +15,7 @@ environment() {
     fi
     echo "Installing into $dir ..." >&2
     "$python" -m venv "$dir"
-    local pip=("$dir/bin/python" -m pip install --quiet) torch=${TORCH:-torch==2.13.0}
+    local pip=("$dir/bin/python" -m pip install --quiet --no-compile) torch=${TORCH:-torch==2.13.0}
     if [ "$(uname)" = Linux ] && ! command -v nvidia-smi >/dev/null && [ -z "${TORCH:-}" ]; then
         # The default build brings gigabytes of CUDA. Ask pip's own sources first, then PyTorch's.
         "${pip[@]}" "$torch+cpu" 2>/dev/null ||

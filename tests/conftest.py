@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -15,6 +16,7 @@ settings.load_profile("quick")
 # Tests run side by side, and so do the processes that they start.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+gc.set_threshold(50_000)  # the compiler makes millions of objects, and collections would slow it
 
 
 def missing(reason):

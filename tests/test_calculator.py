@@ -65,8 +65,9 @@ def test_dynamics_conserve_energy_and_reuse_the_neighbour_list(shared):
 
 def test_the_cards_errors(shared):
     # The RMSE, since a few frames with a short O–H bond would show in no mean.
+    model = load_potential(MOLECULE).fuse()
     for kelvin, rmse in (300, 0.00463), (600, 0.0245):
-        errors = evaluate(load_potential(MOLECULE), shared / f"data/acac/test_MD_{kelvin}K.xyz")
+        errors = evaluate(model, shared / f"data/acac/test_MD_{kelvin}K.xyz")
         assert errors["forces_rmse"] == pytest.approx(rmse, abs=1e-4)
     errors = evaluate(load_potential(SILICON), shared / "data/si/test.xyz")
     assert errors["forces_mae"] == pytest.approx(0.0432, abs=1e-4)
