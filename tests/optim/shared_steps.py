@@ -3,6 +3,7 @@
 import copy
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -60,6 +61,9 @@ with pytest.raises(TypeError, match="share"):
 # More processes than matrices.
 layer = nn.Linear(3, 3, bias=False)
 nn.init.ones_(layer.weight).grad = torch.ones(3, 3)
-Auto(layer, process_group=world).step()
+with patch.object(dist, "all_reduce", wraps=dist.all_reduce) as summed:
+    Auto(layer, process_group=world).step()
 assert (layer.weight < 1).all()
+# The flag, and the weights once with their zero: uneven shares add no traffic.
+assert [call.args[0].numel() for call in summed.call_args_list] == [1, 10]
 dist.destroy_process_group()

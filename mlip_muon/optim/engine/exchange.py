@@ -63,25 +63,20 @@ class Replicated(Exchange):
     """Every process holds all entries, and the same gradient. One collective a step."""
 
     def _index(self, holdings: Sequence[Holding], claims: Sequence[Sequence[Claim]]) -> None:
-        self.longest, zero = max(self.sizes), len(self.held) - 1
-        sources, targets = [], torch.zeros(len(self.held), dtype=torch.int64, device="cpu")
-        for rank, its in enumerate(claims):
-            at = rank * self.longest
-            for k, matrix in its:
-                local = matrix.positions().flatten()
-                places = torch.where(local < 0, zero, local + self.starts[k])
-                targets[places] = torch.arange(at, at := at + len(places), device="cpu")
-                sources += [places] if rank == self.rank else []
-        self.sources, self.targets = self._joined(sources), self._joined([targets[:-1]])
+        own = ((matrix.positions().flatten(), self.starts[k]) for k, matrix in claims[self.rank])
+        zero = len(self.held) - 1
+        self.sources = self._joined([torch.where(x < 0, zero, x + start) for x, start in own])
 
     def collect(self, claimed: Tensor) -> None:
         torch.index_select(self.held, 0, self.sources, out=claimed)
 
     def deliver(self, claimed: Tensor) -> None:
-        everything = claimed.new_empty(len(self.sizes), self.longest)
-        own = torch.nn.functional.pad(claimed, (0, self.longest - self.size))
-        dist.all_gather(list(everything), own, self.group)
-        torch.index_select(everything.view(-1), 0, self.targets, out=self.held[:-1])
+        """A sum with the others' zeros. An all-gather would pad every share to the largest, which
+        among many processes comes to several times the model.
+        """
+        self.held.zero_().index_put_((self.sources,), claimed)
+        self.held[-1:].zero_()  # padding has written there
+        dist.all_reduce(self.held, group=self.group)
 
 
 class Sharded(Exchange):
