@@ -2,15 +2,21 @@
 
 import contextlib
 import os
+import subprocess
+import sys
 import threading
+from dataclasses import replace
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch._subclasses import FakeTensorMode
+from torch.nn.parallel import DistributedDataParallel
 
 from mlip_muon import SOAP, Auto, Muon
 from mlip_muon.optim.engine import clustering, stepper
 from mlip_muon.optim.rules import eigenbasis, newton_schulz
+from tests.conftest import ROOT
 from tests.optim.reference import (
     Count,
     assert_same,
@@ -19,7 +25,7 @@ from tests.optim.reference import (
     weights,
     zoo,
 )
-from tests.structures import emt_frames
+from tests.structures import emt_frames, molecule_frames
 
 REHEARSAL = bool(os.environ.get("REHEARSAL"))
 DEVICE = "cpu" if REHEARSAL else "cuda"
@@ -139,16 +145,90 @@ def test_resuming_by_way_of_the_cpu(cls):
 
 
 @gpu
-def test_training_and_the_calculator(tmp_path):
+@pytest.mark.parametrize(("count", "side"), [(1, 200), (9, 200), (9, 520)])
+def test_soap_takes_each_of_cudas_ways_to_solve(count, side):
+    model = torch.nn.ModuleList(torch.nn.Linear(side, side, bias=False) for _ in range(count))
+    optimizer = SOAP(model.to(DEVICE), 1e-3, max_side=side)
+    run(model, optimizer, range(3))
+    basis = optimizer.state[model[0].weight]["left_basis_0"][0].cpu()
+    assert not basis.equal(torch.eye(side))
+    torch.testing.assert_close(basis @ basis.T, torch.eye(side), atol=1e-4, rtol=0)
+
+
+@gpu
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_a_process_group_of_one_changes_nothing(is_sharded, tmp_path):
+    from torch.distributed.fsdp import fully_shard
+
+    backend = "gloo" if REHEARSAL else "nccl"
+    dist.init_process_group(backend, f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        found = []
+        for group in None, dist.group.WORLD:
+            torch.manual_seed(0)
+            layers = torch.nn.Linear(9, 161), torch.nn.Tanh(), torch.nn.Linear(161, 5)
+            model = torch.nn.Sequential(*layers).to(DEVICE, torch.float64)
+            if group:
+                model = fully_shard(model) if is_sharded else DistributedDataParallel(model)
+            optimizer = Auto(model, process_group=group)
+            for x in torch.randn(12, 32, 9).to(DEVICE, torch.float64):
+                optimizer.zero_grad()
+                model(x).square().mean().backward()
+                optimizer.step()
+            found.append(model(x).detach())
+        torch.testing.assert_close(*found, atol=1e-6, rtol=0)
+    finally:
+        dist.destroy_process_group()
+
+
+@gpu
+@pytest.mark.parametrize("compile", [False] if REHEARSAL else [False, True])
+def test_training_and_the_calculator(tmp_path, compile):
     from mlip_muon.calculator import PotentialCalculator
+    from mlip_muon.potential import ModelConfig
     from mlip_muon.training import TrainConfig, train
 
-    frames = emt_frames(12)
-    model = train(frames, tmp_path, TrainConfig(epochs=2, device=DEVICE))
-    forces = [
-        PotentialCalculator(model, device).get_forces(frames[0]) for device in (DEVICE, "cpu")
-    ]
-    torch.testing.assert_close(*forces, atol=1e-4, rtol=1e-3)
+    frames, small = emt_frames(12), ModelConfig(4.0, layers=2, l_max=1, width=8)
+    config = TrainConfig(model=small, epochs=3, device=DEVICE, compile=compile)
+    model = train(frames, tmp_path / "gpu", config)
+    again = train(frames, tmp_path / "gpu", config, resume=True)
+    on_cpu = train(frames, tmp_path / "cpu", replace(config, device="cpu", compile=False))
+    expected = PotentialCalculator(model, "cpu").get_forces(frames[0])
+    for other, tolerance in (model, 1e-4), (again, 1e-4), (on_cpu, 0.05):
+        found = PotentialCalculator(other, DEVICE).get_forces(frames[0])
+        torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)
+
+
+@gpu
+@pytest.mark.parametrize("way", [".pt"] if REHEARSAL else [".pt", ".pt2", "compile"])
+def test_an_exported_or_compiled_potential(tmp_path, way):
+    from mlip_muon.calculator import PotentialCalculator
+    from mlip_muon.potential import ModelConfig, Potential
+    from mlip_muon.potential.export import export
+
+    model = Potential(ModelConfig(4.0, layers=2, l_max=1, width=8), [29, 79]).to(DEVICE)
+    if way == "compile":
+        calculator = PotentialCalculator(model, DEVICE, compile=True)
+    else:
+        export(model, path := tmp_path / f"model{way}")
+        calculator = PotentialCalculator(path, DEVICE)
+    for atoms in emt_frames(3):
+        expected = PotentialCalculator(model, "cpu").get_forces(atoms)
+        torch.testing.assert_close(calculator.get_forces(atoms), expected, atol=1e-4, rtol=1e-3)
+
+
+@gpu
+def test_nequips_trainer(tmp_path):
+    import ase.io
+
+    ase.io.write(tmp_path / "frames.xyz", molecule_frames(25))
+    command = [sys.executable, "-m", "nequip.scripts.train", "-cp", ROOT / "examples"]
+    command += ["-cn", "nequip", "hydra.run.dir=out", f"+trainer.accelerator={DEVICE}"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    saved = torch.load(tmp_path / "out/last.ckpt", weights_only=False)["optimizer_states"][0]
+    assert {(x["steps"], x["skipped"]) for x in saved["param_groups"]} == {(40, 0)}
+    assert {x["momentum_0"].device.type for x in saved["state"].values()} == {DEVICE}
 
 
 def test_the_gpus_choices_on_the_cpu(monkeypatch):
