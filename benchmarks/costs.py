@@ -55,36 +55,57 @@ def held_bytes(owner: object, params: Iterable[Tensor]) -> int:
     return sum(sizes.values())
 
 
-def floor(optimizer: torch.optim.Optimizer, steps: int = 1) -> Callable[[], None]:
-    """The matrix products of so many steps alone, and for each one pass over the memory."""
-    products: list[Any] = []
-    operands: dict[Any, tuple[Tensor, Tensor]] = {}
+class Floor:
+    """A step's matrix products alone, and one pass over its weights, gradients and state.
 
-    class Recorder(TorchDispatchMode):
-        def __torch_dispatch__(
-            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
-        ) -> Any:
-            if func in PRODUCTS:
-                a, b = args[-2:]
-                products.append(key := (a.shape, b.shape, b.stride(), a.dtype))
-                operands.setdefault(key, (a, b))
-            return func(*args, **(kwargs or {}))
+    It takes an optimizer that has not yet stepped. A call does `period` steps, with one refresh.
 
-    with Recorder():
-        for _ in range(steps):
+    Attributes:
+        flops: Of one step's products.
+        bytes: That one step's pass reads and writes.
+    """
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self.period = optimizer.param_groups[0].get("refresh", 1)
+        for _ in range(self.period):  # the first steps refresh more often
             optimizer.step()
-    # Operands of one shape are shared, so that they are in the cache as the step's own are.
-    by_key = {key: (a, b, torch.bmm(a, b)) for key, (a, b) in operands.items()}
-    calls = [by_key[key] for key in products]
-    params = [p for group in optimizer.param_groups for p in group["params"]]
-    weights, grads = [p.detach() for p in params], [p.grad for p in params]
-    state = [x for p in params for x in optimizer.state[p].values() if x.ndim]
+        with _Products() as seen:
+            for _ in range(self.period):
+                optimizer.step()
+        self._products = seen.calls
+        params = [p for group in optimizer.param_groups for p in group["params"]]
+        state = sum(x.numel() for p in params for x in optimizer.state[p].values())
+        self._weights, self._grads = torch.randn(2, sum(p.numel() for p in params)).to(params[0])
+        self._state = torch.randn(state).to(params[0])
+        self.flops = sum(2 * a.numel() * b.shape[2] for a, b, _ in seen.calls) / self.period
+        self.bytes = 3 * self._weights.nbytes + 2 * self._state.nbytes
+        self.run = self._run
+        if params[0].is_cuda:  # launches are no part of it
+            self._run()
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=torch.cuda.Stream()):
+                self._run()
+            self.run = graph.replay
 
-    def step() -> None:
-        for a, b, out in calls:
+    def _run(self) -> None:
+        for a, b, out in self._products:
             torch.bmm(a, b, out=out)
-        for _ in range(steps):
-            torch._foreach_add_(weights, grads, alpha=1e-9)
-            torch._foreach_neg_(state)
+        for _ in range(self.period):
+            self._weights.add_(self._grads, alpha=1e-9)
+            self._state.neg_()
 
-    return step
+
+class _Products(TorchDispatchMode):
+    """Operands of one shape are shared, so that they are in the cache as the step's own are."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[tuple[Tensor, Tensor, Tensor]] = []
+        self._operands: dict[Any, tuple[Tensor, Tensor, Tensor]] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func in PRODUCTS:
+            a, b = args[-2:]
+            key = a.shape, b.shape, b.stride(), a.dtype
+            self.calls.append(self._operands.setdefault(key, (a, b, torch.empty_like(result))))
+        return result

@@ -1,9 +1,13 @@
-"""Auto's step and state on a model of foundation size, beside its floor and the other SOAPs."""
+"""Auto on a model of foundation size: beside its floor, the other SOAPs and a training step."""
 
 import argparse
+import copy
+from collections.abc import Callable
 
 import torch
+import torch.distributed as dist
 from ase.build import bulk
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import costs
@@ -16,54 +20,72 @@ from mlip_muon.optim.structure.blocks import matrices
 from mlip_muon.potential import ModelConfig, Potential
 
 PERIOD = AutoOptions.refresh
+Step = Callable[[], object]
 
 
-def training_flops(model: Potential) -> float:
-    """For each atom of copper: energy, forces and their gradients."""
-    graph = make_graph(bulk("Cu", cubic=True), model.config.cutoff).to(model.shifts.device)
-    with FlopCounterMode(display=False) as counter:
-        torch.autograd.grad(model(graph).forces.square().sum(), [*model.parameters()])
-    return counter.get_total_flops() / len(graph.numbers)
+def with_gradients(model: Potential) -> Potential:
+    model = copy.deepcopy(model)
+    for p in model.parameters():
+        p.grad = torch.randn_like(p)
+    return model
+
+
+def training_step(model: Potential, cells: int) -> Step:
+    """Energy, forces and their gradients, for a cube of copper."""
+    atoms = bulk("Cu", cubic=True).repeat(cells)
+    graph = make_graph(atoms, model.config.cutoff).to(model.shifts.device)
+    return lambda: torch.autograd.grad(model(graph).forces.square().sum(), [*model.parameters()])
+
+
+def peer_step(name: str, model: Potential) -> Step:
+    """The others cannot share a basis, so each element's matrix is a parameter of its own."""
+    flat = [(model.get_parameter(x.name).flatten(), x.blocks) for x in Auto(model).plan]
+    blocks = [y for p, its in flat for x in matrices(its) for y in p[x.positions()]]
+    params = [with_gradient(x, x.device) for x in blocks if min(x.shape) > 1]
+    rest = {"params": [with_gradient(torch.zeros(1), params[0].device)], "use_muon": False}
+    return CONTENDERS[name]([{"params": params, "use_muon": True}, rest])[0].step
+
+
+def shared_step(model: Potential, processes: int) -> Step:
+    """The work of the process that has the largest tile, in a group that moves no data."""
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=processes)
+    return Auto(with_gradients(model), 1e-4, process_group=dist.group.WORLD).step
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--width", type=int, default=160)
     parser.add_argument("--peers", nargs="*", choices=SOAPS, default=list(SOAPS))
+    parser.add_argument("--cells", type=int, default=2, help="Along each side of the copper.")
+    parser.add_argument("--processes", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=3)
     options = set_up(parser)
     config = ModelConfig(layers=4, width=options.width, radial_width=64)
     model = Potential(config, range(1, 90)).to(options.device)
-    for p in model.parameters():
-        p.grad = torch.randn_like(p)
-    optimizer = Auto(model, 1e-4)
+    optimizer = Auto(with_gradients(model), 1e-4)
+    floor, atoms = costs.Floor(Auto(with_gradients(model), 1e-4)), 4 * options.cells**3
+    training = training_step(model, options.cells)
+    with FlopCounterMode(display=False) as counter:
+        training()
     print(f"{sum(p.numel() for p in model.parameters()):,} weights")
     print(str(optimizer.plan).splitlines()[-1])
-    steps = {"auto": optimizer.step}
-    for _ in range(PERIOD):
-        optimizer.step()
-    with FlopCounterMode(display=False) as counter:
-        for _ in range(PERIOD):
-            optimizer.step()
-    steps["floor"] = costs.floor(optimizer, PERIOD)
-    print(f"{counter.get_total_flops() / PERIOD / 1e9:.1f} GFLOP of products a step")
-    print(f"{training_flops(model) / 1e9:.2f} GFLOP of products to train on one atom")
+    print(f"A step has {floor.flops / 1e9:.1f} GFLOP of products, and {floor.bytes / 1e6:.0f} MB.")
+    print(f"Training has {counter.get_total_flops() / atoms / 1e9:.2f} GFLOP for each atom.")
 
-    # The others cannot share a basis, so each element's matrix is a parameter of its own.
-    flat = [(model.get_parameter(x.name).flatten(), x.blocks) for x in optimizer.plan]
-    blocks = [y for p, its in flat for x in matrices(its) for y in p[x.positions()]]
+    steps = {"auto": optimizer.step}
+    steps[f"auto, one of {options.processes}"] = shared_step(model, options.processes)
+    steps["adamw"] = torch.optim.AdamW(with_gradients(model).parameters(), fused=True).step
+    for step in [*steps.values()] * PERIOD:
+        step()
     for name in options.peers:
-        groups = [
-            {"params": [with_gradient(x, options.device) for x in blocks if min(x.shape) > 1]}
-        ]
-        groups[0]["use_muon"] = True
-        rest = {"params": [with_gradient(torch.zeros(1), options.device)], "use_muon": False}
-        steps[name] = CONTENDERS[name]([*groups, rest])[0].step
+        steps[name] = peer_step(name, model)
         steps[name]()  # it finds its first bases in another way
-    print_row("optimizer", "ms")
-    calls = dict.fromkeys(steps, PERIOD) | {"floor": 1}
-    for name, timing in interleaved(steps, options.rounds, calls.__getitem__).items():
-        print_row(name, timing._make(x * calls[name] / PERIOD for x in timing))
+    once = {"floor": floor.run, f"training on {atoms} atoms": training}
+    timings = interleaved(steps | once, options.rounds, lambda name: 1 if name in once else PERIOD)
+    timings["floor"] = timings["floor"].over(floor.period)
+    print_row("step", "ms")
+    for row in timings.items():
+        print_row(*row)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from benchmarks import costs, peers
 from benchmarks.timing import interleaved, print_row, seconds, set_up
 from mlip_muon import SOAP, Auto, Muon
+from mlip_muon.optim.rules.newton_schulz import has_native_bfloat16
 from mlip_muon.optim.rules.recipes import AutoOptions
 from mlip_muon.optim.structure.blocks import matrices
 
@@ -22,7 +23,7 @@ Groups = list[dict[str, Any]]
 MODELS = ("parity", "S", "M", "L", "XL", "allegro")
 OPTIONAL = ("heavyball", "deepmd", "pytorch_optimizer")
 SOAPS = ("heavyball-soap", "pytorch_optimizer-soap")
-COMPARISONS = {"ours": ("nequip-float32",), "auto": SOAPS, "auto-compiled": SOAPS}
+BFLOAT16_MUONS = ("nequip", "torch", "heavyball", "heavyball-eager", "deepmd")
 
 
 def groups_of(name: str) -> Groups:
@@ -129,7 +130,7 @@ CONTENDERS: dict[str, Callable[[Groups], list[Any]]] = {
 
 def measure(model: str, options: argparse.Namespace) -> dict[str, float]:
     groups, device = groups_of(model), options.device
-    steps, notes, calls = {}, {}, {"floor": 1}
+    steps, notes, calls = {}, {}, {}
 
     def fresh() -> Groups:
         return [g | {"params": [with_gradient(p, device) for p in g["params"]]} for g in groups]
@@ -140,7 +141,7 @@ def measure(model: str, options: argparse.Namespace) -> dict[str, float]:
         first = seconds(step)
         calls[name] = optimizers[0].param_groups[0].get("refresh", 1)  # a whole period
         calls[name] = AutoOptions.refresh if name.endswith("-soap") else calls[name]
-        for _ in range(calls[name] if calls[name] > 1 else 0):
+        for _ in range(calls[name]):
             step()
         kernels, peak = costs.kernels_and_peak(step, device.type == "cuda")
         params = [p for o in optimizers for g in o.param_groups for p in g["params"]]
@@ -149,12 +150,16 @@ def measure(model: str, options: argparse.Namespace) -> dict[str, float]:
             f"{(peak + costs.held_bytes(optimizers, params)) / 2**20:.1f}",
             f"{first:.1f}",
         )
-    steps["floor"] = costs.floor(Muon(fresh()))
+    floors = {x: costs.Floor(CONTENDERS[x](fresh())[0]) for x in ("ours", "auto") if x in steps}
+    periods = {f"floor of {name}": floor.period for name, floor in floors.items()}
+    steps |= {f"floor of {name}": floor.run for name, floor in floors.items()}
+    calls |= dict.fromkeys(periods, 1)
     for name, step in steps.items():
         calls[name] *= max(1, int(0.03 / seconds(step, calls[name]) / calls[name]))
     timings = interleaved(steps, options.rounds, calls.__getitem__)
+    blocks = len(blocks_of(groups))
     for name, timing in timings.items():
-        print_row(model, len(blocks_of(groups)), name, timing, *notes.get(name, "---"))
+        print_row(model, blocks, name, timing.over(periods.get(name, 1)), *notes.get(name, "---"))
     return {name: timing.median for name, timing in timings.items()}
 
 
@@ -170,7 +175,8 @@ def main() -> None:
             options.contenders.remove(name)
     print_row("model", "blocks", "optimizer", "ms", "kernels", "peak MiB", "first step, s")
     results = [measure(model, options) for model in options.models]
-    for ours, theirs in COMPARISONS.items():
+    muons = BFLOAT16_MUONS if has_native_bfloat16(options.device) else ("nequip-float32",)
+    for ours, theirs in {"ours": muons, "auto": SOAPS, "auto-compiled": SOAPS}.items():
         theirs = [name for name in theirs if name in options.contenders]
         if ours in options.contenders and theirs:
             ratios = [min(times[name] for name in theirs) / times[ours] for times in results]

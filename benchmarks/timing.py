@@ -18,6 +18,9 @@ class Timing(NamedTuple):
     median: float
     spread: float  # between the quartiles
 
+    def over(self, steps: int) -> "Timing":
+        return Timing(self.median / steps, self.spread / steps)
+
     def __str__(self) -> str:
         return f"{1e3 * self.median:.2f} ± {1e3 * self.spread / 2:.2f}"
 

@@ -73,7 +73,7 @@ def main() -> None:
     parser.add_argument(
         "--modes", nargs="+", choices=["eager", "compiled"], default=["eager", "compiled"]
     )
-    parser.add_argument("--rules", nargs="+", default=["auto", "muon", "soap"])
+    parser.add_argument("--rules", nargs="*", default=["auto", "muon", "soap"])
     parser.add_argument("--nequip-rules", nargs="*", choices=["adamw", "auto"], default=["adamw"])
     parser.add_argument("--rounds", type=int, default=7)
     options = set_up(parser)
