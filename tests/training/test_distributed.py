@@ -67,7 +67,10 @@ def test_two_processes_stop_resume_and_skip_together_and_equal_one(alloy_file, t
         train(alloy_file, tmp_path / rule, replace(config, optimizer=rule))
     (tmp_path / "worker.py").write_text(WORKER)
     jobs = [f"{rule}-{fault}" for rule in RULES for fault in ("signal", "nan")]
-    done = launch(tmp_path, "worker.py", alloy_file, *jobs, "muon-resume", "soap-resume")
+    resumes = "muon-resume", "soap-resume"
+    done = launch(tmp_path, "worker.py", alloy_file, *jobs, *resumes)
+    assert all(trail(tmp_path, job, status=0) for job in resumes)
+    assert done.stdout.count("The best model") == len(RULES) + len(resumes)  # once a finished run
     assert done.stderr.count("Stopped and saved") >= len(RULES)
     words = ["-m", "mlip_muon", "train", alloy_file, "--out", "auto-signal", "--resume"]
     assert launch(tmp_path, *words).stdout.count("The best model") == 1
