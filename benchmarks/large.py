@@ -17,6 +17,7 @@ from mlip_muon import Auto
 from mlip_muon.data import make_graph
 from mlip_muon.optim.rules.recipes import AutoOptions
 from mlip_muon.optim.structure.blocks import matrices
+from mlip_muon.optim.structure.plan import Plan
 from mlip_muon.potential import ModelConfig, Potential
 
 PERIOD = AutoOptions.refresh
@@ -37,9 +38,9 @@ def training_step(model: Potential, cells: int) -> Step:
     return lambda: torch.autograd.grad(model(graph).forces.square().sum(), [*model.parameters()])
 
 
-def peer_step(name: str, model: Potential) -> Step:
+def peer_step(name: str, model: Potential, plan: Plan) -> Step:
     """The others cannot share a basis, so each element's matrix is a parameter of its own."""
-    flat = [(model.get_parameter(x.name).flatten(), x.blocks) for x in Auto(model).plan]
+    flat = [(model.get_parameter(x.name).flatten(), x.blocks) for x in plan]
     blocks = [y for p, its in flat for x in matrices(its) for y in p[x.positions()]]
     params = [with_gradient(x, x.device) for x in blocks if min(x.shape) > 1]
     rest = {"params": [with_gradient(torch.zeros(1), params[0].device)], "use_muon": False}
@@ -78,7 +79,7 @@ def main() -> None:
     for step in [*steps.values()] * PERIOD:
         step()
     for name in options.peers:
-        steps[name] = peer_step(name, model)
+        steps[name] = peer_step(name, model, optimizer.plan)
         steps[name]()  # it finds its first bases in another way
     once = {"floor": floor.run, f"training on {atoms} atoms": training}
     timings = interleaved(steps | once, options.rounds, lambda name: 1 if name in once else PERIOD)
