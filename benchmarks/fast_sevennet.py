@@ -1,4 +1,4 @@
-"""SevenNet with our CPU kernel in its convolutions. It gives the same numbers several times sooner."""
+"""SevenNet with our CPU kernel in its convolutions: the same numbers, several times sooner."""
 
 from collections.abc import Sequence
 from functools import partial
