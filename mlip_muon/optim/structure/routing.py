@@ -139,6 +139,8 @@ def _collect(model: nn.Module, routing: int) -> tuple[dict[Tensor, Layout], dict
 
 def _without_vectors(layout: Layout) -> Layout:
     """Orthogonalizing a vector only sets its length."""
+    if isinstance(layout, PerElement):
+        return layout._replace(blocks=())
     shapes = [matrix.shape for matrix in matrices(layout.blocks)]
     if not shapes or any(min(shape[1:]) > 1 for shape in shapes):
         return layout
@@ -156,7 +158,7 @@ def _whole(layout: Layout, p: Tensor) -> Layout:
         blocks = (Block(offset, (elements, 1, width), (down, 0, across)),)
     elif isinstance(layout, PerElement) and p.ndim == 3 and p.numel():
         count, rows, cols = p.shape
-        blocks = (Block(0, (count, rows, cols), (rows * cols, cols, 1)),)
+        blocks = blocks or (Block(0, (count, rows, cols), (rows * cols, cols, 1)),)
     elif not layout.on_request:
         reason = _without_vectors(layout).reason
     return Layout(reason, blocks if p.numel() else (), decay=layout.decay)

@@ -1,10 +1,11 @@
 """cuEquivariance's layers."""
 
-from itertools import product
+from collections import Counter
+from itertools import accumulate, product
 from typing import Any
 
-from mlip_muon.optim.structure.blocks import join
-from mlip_muon.optim.structure.layouts.e3nn import linear_paths, plain_irreps, self_connection
+from mlip_muon.optim.structure.blocks import Block, join
+from mlip_muon.optim.structure.layouts.e3nn import linear_paths, self_connection
 from mlip_muon.optim.structure.layouts.registry import Layout, PerElement, layout_of, no_matrices
 
 
@@ -25,13 +26,57 @@ def _cuequivariance_tensor_product(module: Any) -> dict[str, Layout]:
     operands = (module.irreps_in1, module.irreps_in2, module.irreps_out)
     return self_connection(
         [
-            ((i, j), (o, j), (a[0], b[0], c[0]))
-            for (i, a), (j, b), (o, c) in product(*(enumerate(plain_irreps(x)) for x in operands))
-            if abs(a[1] - b[1]) <= c[1] <= a[1] + b[1] and a[2] * b[2] == c[2]
+            ((i, j), (o, j), (a.mul, b.mul, c.mul))
+            for (i, a), (j, b), (o, c) in product(*map(enumerate, operands))
+            if c.ir in a.ir * b.ir
         ]
     )
 
 
-no_matrices(
-    PerElement("contraction weights, no linear map"), "cuequivariance_torch.SymmetricContraction"
-)
+_CONTRACTION = PerElement("contraction weights, no linear map")
+no_matrices(_CONTRACTION, "cuequivariance_torch.SymmetricContraction")
+
+
+@layout_of("cuequivariance_torch.SymmetricContraction", since=4)
+def _contraction(module: Any) -> dict[str, Layout]:
+    """A block for each output irrep and order, each of which is a parameter in MACE under e3nn.
+
+    They start at very different sizes, and a step is a share of its block's size.
+    """
+    elements, paths, channels = module.weight.shape
+    runs = _symmetric_paths(module) if module.projection is None else _all_paths(module)
+    blocks = [
+        Block(start * channels, (elements, run, channels), (paths * channels, channels, 1))
+        for start, run in zip(accumulate(runs, initial=0), runs, strict=False)
+        if run
+    ]
+    return {"weight": _CONTRACTION._replace(blocks=blocks)}
+
+
+def _symmetric_paths(module: Any) -> list[int]:
+    """How many paths each block has in the reduced basis: by rising order, then by output."""
+    owners = [k for k, (_, ir) in enumerate(module.irreps_out) for _ in range(ir.dim)]
+    runs: list[int] = []
+    for _, order in module.etp.polynomial.operations:
+        outputs = {path.indices[0]: owners[path.indices[-1]] for path in order.paths}
+        runs += Counter(outputs[weight] for weight in sorted(outputs)).values()
+    return runs
+
+
+def _all_paths(module: Any) -> list[int]:
+    """Likewise in MACE's original basis: by output, then by falling order.
+
+    It has a path for each way to couple the inputs one after the other.
+    """
+    inputs = [ir for _, ir in module.irreps_in]
+
+    def ways(order: int) -> Counter[Any]:
+        reached = inputs
+        for _ in range(order - 1):
+            reached = [ir for a, b in product(reached, inputs) for ir in a * b]
+            if order == 4:  # MACE's own limit
+                reached = [ir for ir in reached if ir.l <= 11 and ir.p == (-1) ** ir.l]
+        return Counter(reached)
+
+    orders = [ways(order) for order in range(module.contraction_degree, 0, -1)]
+    return [found[ir] for _, ir in module.irreps_out for found in orders]

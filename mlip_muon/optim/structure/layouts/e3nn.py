@@ -16,18 +16,13 @@ from mlip_muon.optim.structure.layouts.registry import (
 )
 
 
-def plain_irreps(irreps: Any) -> list[tuple[int, int, int]]:
-    """(multiplicity, degree, parity) of e3nn's, cuEquivariance's or a scripted module's irreps."""
-    return [(mul, ir.l, ir.p) if hasattr(ir, "l") else (mul, *ir) for mul, ir in irreps]
-
-
 def linear_paths(module: Any) -> list[tuple[int, int, Block]]:
     """`weight_index_slices` will not do: it lists biases, and e3nn 0.4.4 lacks it."""
-    ins, outs = plain_irreps(module.irreps_in), plain_irreps(module.irreps_out)
+    ins, outs = ([(mul, ir) for mul, ir in x] for x in (module.irreps_in, module.irreps_out))
     if hasattr(module, "instructions"):
         pairs = [(path[0], path[1]) for path in module.instructions if path[0] >= 0]
     else:
-        pairs = [(i, o) for i, a in enumerate(ins) for o, b in enumerate(outs) if a[1:] == b[1:]]
+        pairs = [(i, o) for i, a in enumerate(ins) for o, b in enumerate(outs) if a[1] == b[1]]
     paths, offset = [], 0
     for i, o in pairs:
         paths.append((i, o, Block.dense(ins[i][0], outs[o][0], offset)))

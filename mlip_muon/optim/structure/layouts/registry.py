@@ -10,7 +10,7 @@ from mlip_muon.optim.structure.parameters import names_match, type_name, type_na
 
 # The version of the default routing. A layout that changes a plan raises it, and is registered
 # with `since=` beside the one that it replaces, so that stored states keep their plan.
-ROUTING = 3
+ROUTING = 4
 
 
 class Layout(NamedTuple):
@@ -34,7 +34,7 @@ class Embedding(Layout):
 
 
 class PerElement(Layout):
-    """Weights that are no linear map, stored (element, ...)."""
+    """Weights that are no linear map, stored (element, ...). Blocks serve `Auto` alone."""
 
 
 LayoutFunction = Callable[[Any], Mapping[str, Layout]]
