@@ -1,7 +1,7 @@
 """Hand extended XYZ to ASE one frame at a time, and check what comes back.
 
 Given a whole file, ASE stops at a blank line, loses what follows an apostrophe, drops undeclared
-columns and refuses a stress of six numbers.
+columns, and refuses a stress of six numbers and a matrix in nested brackets.
 """
 
 import io
@@ -23,6 +23,8 @@ STRUCTURE = {"lattice": "Lattice", "properties": "Properties", "pbc": "pbc"}
 IMPORTANT = re.compile(r"energy|stress|virial|^(lattice|properties|pbc)$", re.IGNORECASE)
 COLUMNS = re.compile(r"(?<![^:])(species|pos|positions)(?=:.:)|(?<=:)[rils](?=:\d)", re.IGNORECASE)
 NAMES = re.compile(r"""(?<!\S)(head|config_type)\s*=\s*(?:"([^"]*)"|'([^']*)'|(\S+))""", re.I)
+ROW = r"\s*\[\s*((?:[^\s,=\[\]]+[\s,]+){2}[^\s,=\[\]]+)\s*\][\s,]*"
+MATRIX = re.compile(rf"""=\s*(["']?)\[{ROW * 3}\]\1""")
 MARK = "~"  # hides a key from ASE's special treatment
 
 
@@ -77,6 +79,9 @@ def _parse_comment(line: str) -> dict[str, Any]:
         value, key, stray = match.groups()
         return value or (STRUCTURE.get(key.lower(), MARK + key) if key else f"\\{stray}")
 
+    line = MATRIX.sub(
+        r"=[\2 \3 \4]", line
+    )  # each row of a lattice is a vector, as in the flat form
     special = r"(?<!\S)((?i:lattice|properties|pbc)|stress|virial)(?=\s*=)"
     parsed = key_val_str_to_dict(re.sub(rf"""({QUOTED})|{special}|(['"\[{{\\])""", prepare, line))
     info = {key.removeprefix(MARK): value for key, value in parsed.items()}

@@ -7,12 +7,12 @@ from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
 
-import ase.db
 import ase.io
 import numpy as np
 from ase import Atoms
 from ase.io.formats import filetype, open_with_compression
 
+from mlip_muon.data.databases import read_database
 from mlip_muon.data.extxyz import looks_like_xyz, read_extxyz
 from mlip_muon.errors import InputError, located
 
@@ -91,7 +91,7 @@ def _parse(path: Path) -> Iterator[tuple[Atoms, bool]]:
         yield from ((atoms, False) for atoms in read_extxyz(path))
         return
     if kind in ("db", "aselmdb") or (kind == "json" and path.suffix == ".json"):
-        yield from ((atoms, False) for atoms in _rows(path))
+        yield from ((atoms, False) for atoms in read_database(path))
         return
     frames = 0
     for atoms in ase.io.iread(name, format=kind, parallel=False, do_not_split_by_at_sign=True):
@@ -101,16 +101,3 @@ def _parse(path: Path) -> Iterator[tuple[Atoms, bool]]:
         with open_with_compression(name, "rb") as file:
             if sum(FRAME_MARKS[kind] in line for line in file) > frames:
                 raise InputError("the file ends inside it. Finish the run, or remove this step.")
-
-
-def _rows(path: Path) -> Iterator[Atoms]:
-    """The units in the database's metadata go with each row."""
-    if path.suffix == ".db" and path.stat().st_size % 512:  # SQLite would fill in zeros
-        raise InputError("the database ends inside a page. It is truncated: copy it again.")
-    database, units = ase.db.connect(str(path.absolute()), use_lock_file=False), None
-    for row in database.select():
-        if units is None:  # ASE has no metadata before the first row
-            units = {k: v for k, v in database.metadata.items() if "unit" in k.lower()}
-        atoms = row.toatoms(add_additional_information=True)
-        atoms.info = units | atoms.info
-        yield atoms

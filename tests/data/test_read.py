@@ -1,6 +1,12 @@
 import gzip
 import json
+import os
 import re
+import sqlite3
+import sys
+import tempfile
+from contextlib import closing
+from pathlib import Path
 
 import ase.db
 import ase.io
@@ -111,7 +117,7 @@ def test_files_as_people_save_them(saved, name, change):
     assert_reads(saved(change(xyz()), name))
 
 
-@pytest.mark.parametrize("name", ["a.traj", "a.db", "a.extxyz", "a@1.traj"])
+@pytest.mark.parametrize("name", ["a.traj", "a.db", "a?#%20.db", "a.extxyz", "a@1.traj"])
 def test_formats_keep_the_forces_on_fixed_atoms(tmp_path, name):
     frames = [labelled(atoms, **atoms.calc.results) for atoms in FRAMES]
     for atoms in frames:
@@ -127,6 +133,92 @@ def test_labels_in_a_databases_own_fields(tmp_path):
         data = {"REF_forces": atoms.get_forces(), "REF_stress": atoms.get_stress()}
         database.write(atoms.copy(), REF_energy=atoms.get_potential_energy(), data=data)
     assert_reads(tmp_path / "a.db")
+
+
+def write_database(path):
+    with ase.db.connect(path, use_lock_file=False) as database:
+        for atoms in FRAMES:
+            database.write(atoms)
+    for lock in path.parent.glob("*-lock"):
+        lock.unlink()
+    if path.stem == "logged":
+        with closing(sqlite3.connect(path)) as connection:
+            connection.execute("PRAGMA journal_mode=WAL")
+    return path
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+DATABASES = ["a.aselmdb", "a.db", "logged.db", "a.json"]
+
+
+@pytest.mark.parametrize("name", DATABASES)
+def test_reading_a_database_leaves_its_folder_as_it_was(tmp_path, name):
+    path = write_database(tmp_path / name)
+    before = contents(tmp_path)
+    for _ in read_frames(path, ReadConfig()):
+        assert contents(tmp_path).keys() == before.keys()
+    assert_reads([path, path], FRAMES * 2)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("name", DATABASES)
+def test_a_database_in_a_read_only_folder(name):
+    with tempfile.TemporaryDirectory() as folder:  # pytest's own is closed to other users
+        path, user = write_database(Path(folder, name)), os.geteuid()
+        assert_reads(path)  # another user may be unable to import what it needs
+        path.chmod(0o444)
+        path.parent.chmod(0o555)
+        os.seteuid(user or 65534)  # permissions do not bind root
+        try:
+            with pytest.raises(PermissionError):
+                path.with_name("new").touch()
+            assert_reads(path)
+        finally:
+            os.seteuid(user)
+
+
+def test_rows_that_are_still_in_a_databases_log_are_read(tmp_path):
+    path = write_database(tmp_path / "logged.db")
+    with closing(sqlite3.connect(path, isolation_level=None)) as writer:
+        writer.execute("DELETE FROM systems WHERE id = 1")
+        assert_reads(path, FRAMES[1:])
+
+
+def test_another_programs_database_is_refused_and_gets_no_tables(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "a.db")) as connection:
+        connection.execute("CREATE TABLE molecules (name)")
+    before = contents(tmp_path)
+    with pytest.raises(InputError, match=r"a\.db.*no database of ASE's"):
+        summarise(tmp_path / "a.db", ReadConfig())
+    assert contents(tmp_path) == before
+
+
+def test_a_missing_back_end_is_named_by_its_extra(tmp_path, monkeypatch):
+    path = write_database(tmp_path / "a.aselmdb")
+    monkeypatch.setitem(sys.modules, "ase_db_backends.aselmdb", None)
+    with pytest.raises(InputError, match=r'a\.aselmdb.*pip install "\.\[lmdb\]"'):
+        summarise(path, ReadConfig())
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        str,
+        lambda x: str(x).replace(" ", ""),
+        lambda x: f'"{x}"',
+        lambda x: f" {x}".replace("[", "[ "),
+    ],
+)
+def test_matrices_in_nested_brackets(saved, form):
+    assert not np.allclose(FRAMES[0].cell, FRAMES[0].cell.T)  # so that rows are not columns
+
+    def nested(match):
+        return form(np.array(match[1].split(), float).reshape(3, 3).tolist())
+
+    assert_reads(saved(re.sub('"(.*?)"', nested, xyz(extra="pbc=[T, T, T] ij=[[1, 2], [3, 4]]"))))
 
 
 def vasprun(steps):
@@ -207,6 +299,7 @@ def in_last(pattern, replacement):
         (in_last(r"Au \S+", "Au nan"), "positions"),
         (in_last('Lattice="[^"]*"', 'pbc="T T T"'), "no cell"),
         (in_last('Lattice="[^"]*"', 'Lattice="1e-4 0 0 0 1e-4 0 0 0 1e-4"'), "over the limit"),
+        (in_last('Lattice="[^"]*"', "Lattice=[[9, 0], [0, 0, 9, 0], [0, 0, 9]]"), "Lattice"),
         (in_last(":forces:R:3", ""), "every column is declared"),
         (in_last(r"forces:R:3.*", "velocity:R:3"), "no labels"),
         (in_last("7", "7000000000"), "over the limit"),
@@ -219,7 +312,7 @@ def test_refusals_name_the_file_and_frame(saved, text, words):
         summarise(saved(text), ReadConfig())
 
 
-@pytest.mark.parametrize("name", ["a.traj", "a.db", "a.xyz.gz"])
+@pytest.mark.parametrize("name", ["a.traj", "a.db", "a.aselmdb", "a.xyz.gz"])
 def test_binary_files_that_are_cut_are_refused(tmp_path, saved, name):
     ase.io.write(tmp_path / name, FRAMES)
     content = (tmp_path / name).read_bytes()
