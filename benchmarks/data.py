@@ -1,6 +1,7 @@
 """Time and peak memory of `mlip-muon train`, for one epoch of a small model, as the data grow."""
 
 import argparse
+import math
 import os
 import subprocess
 import sys
@@ -15,17 +16,19 @@ from scripts import make_demo_data
 
 OPTIONS = "--epochs 1 --batch-size 64 --model.cutoff 4 --model.layers 1 --model.width 4"
 
-if __name__ == "__main__":
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--frames", nargs="+", type=int, default=[10_000, 100_000])
     print_row("frames of 16 atoms", "file, MiB", "seconds", "peak memory, MiB")
     for count in parser.parse_args().frames:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "frames.xyz")
-            ase.io.write(path, list(make_demo_data.frames(100)))
-            hundred = path.read_bytes()
+            distinct = math.gcd(count, 100)
+            ase.io.write(path, list(make_demo_data.frames(distinct)))
+            text = path.read_bytes()
             with path.open("wb") as file:
-                file.writelines([hundred] * (count // 100))
+                file.writelines([text] * (count // distinct))
             words = [
                 sys.executable,
                 "-m",
@@ -46,3 +49,7 @@ if __name__ == "__main__":
                 round(time.perf_counter() - start),
                 usage.ru_maxrss >> 10,
             )
+
+
+if __name__ == "__main__":
+    main()

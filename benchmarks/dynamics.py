@@ -34,14 +34,18 @@ def main() -> None:
     parser.add_argument(
         "--cells", nargs="+", type=int, default=[2, 5, 11], help="Cubes of 8 atoms a side."
     )
+    modes = ["eager", "compiled"]
+    parser.add_argument("--modes", nargs="+", choices=modes, default=modes, help="Of ours.")
+    parser.add_argument("--layers", type=int, default=ModelConfig.layers)
+    parser.add_argument("--width", type=int, default=ModelConfig.width)
     parser.add_argument("--rounds", type=int, default=3)
     options = set_up(parser)
-    model, device = Potential(ModelConfig(), [14]), options.device
+    config, device = ModelConfig(layers=options.layers, width=options.width), options.device
+    model = Potential(config, [14])
     calculators = {
-        "ours, eager": PotentialCalculator(model, device),
-        "ours, compiled": PotentialCalculator(model, device, compile=True),
-        "NequIP, eager": nequip_calculator(model.config, device),
-    }
+        f"ours, {mode}": PotentialCalculator(model, device, compile=mode == "compiled")
+        for mode in options.modes
+    } | {"NequIP, eager": nequip_calculator(config, device)}
     print_row("atoms", "calculator", "ms a step", "steps/s", "peak MiB")
     for cells in options.cells:
         atoms, rng = bulk("Si", cubic=True).repeat(cells), np.random.default_rng(0)

@@ -56,13 +56,15 @@ def shared_step(model: Potential, processes: int) -> Step:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--width", type=int, default=160)
+    parser.add_argument("--elements", type=int, default=89, help="Copper is always among them.")
     parser.add_argument("--peers", nargs="*", choices=SOAPS, default=list(SOAPS))
     parser.add_argument("--cells", type=int, default=2, help="Along each side of the copper.")
     parser.add_argument("--processes", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=3)
     options = set_up(parser)
     config = ModelConfig(layers=4, width=options.width, radial_width=64)
-    model = Potential(config, range(1, 90)).to(options.device)
+    last = max(options.elements, 29)
+    model = Potential(config, range(last - options.elements + 1, last + 1)).to(options.device)
     optimizer = Auto(with_gradients(model), 1e-4)
     floor, atoms = costs.Floor(Auto(with_gradients(model), 1e-4)), 4 * options.cells**3
     training = training_step(model, options.cells)
@@ -83,6 +85,7 @@ def main() -> None:
         steps[name]()  # it finds its first bases in another way
     once = {"floor": floor.run, f"training on {atoms} atoms": training}
     timings = interleaved(steps | once, options.rounds, lambda name: 1 if name in once else PERIOD)
+    dist.destroy_process_group()
     timings["floor"] = timings["floor"].over(floor.period)
     print_row("step", "ms")
     for row in timings.items():

@@ -36,6 +36,8 @@ def groups_of(name: str) -> Groups:
     if name == "allegro":
         embed = {"_target_": "allegro.nn.TwoBodyBesselScalarEmbed"}
         builder = partial(package.AllegroModel, l_max=2, radial_chemical_embed=embed)
+    elif name == "tiny":  # to try the benchmark itself
+        builder = partial(package.NequIPGNNModel, num_layers=2, l_max=1, num_features=4)
     elif name == "parity":
         builder = partial(
             package.NequIPGNNModel, num_layers=4, l_max=2, parity=True, num_features=32
@@ -165,7 +167,7 @@ def measure(model: str, options: argparse.Namespace) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", default=MODELS, help="Also such as Sx10.")
+    parser.add_argument("--models", nargs="+", default=MODELS, help="Also tiny, or such as Sx10.")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--rounds", type=int, default=9)
     options = set_up(parser)

@@ -14,7 +14,7 @@ from benchmarks import peers
 from benchmarks.timing import interleaved, print_row, seconds, set_up
 from mlip_muon import Auto
 from mlip_muon.data import Dataset, statistics
-from mlip_muon.potential import Potential
+from mlip_muon.potential import ModelConfig, Potential
 from mlip_muon.training import TrainConfig
 from mlip_muon.training.distributed import Team
 from mlip_muon.training.loop import Trainer, make_optimizer
@@ -75,9 +75,12 @@ def main() -> None:
     )
     parser.add_argument("--rules", nargs="*", default=["auto", "muon", "soap"])
     parser.add_argument("--nequip-rules", nargs="*", choices=["adamw", "auto"], default=["adamw"])
+    parser.add_argument("--layers", type=int, default=ModelConfig.layers)
+    parser.add_argument("--width", type=int, default=ModelConfig.width)
     parser.add_argument("--rounds", type=int, default=7)
     options = set_up(parser)
-    count, config = BATCHES * options.batch_size, TrainConfig(lr=1e-4)
+    architecture = ModelConfig(layers=options.layers, width=options.width)
+    count, config = BATCHES * options.batch_size, TrainConfig(lr=1e-4, model=architecture)
     frames = (
         ase.io.read(options.data, f":{count}")
         if options.data
