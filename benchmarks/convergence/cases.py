@@ -6,7 +6,7 @@ from typing import NamedTuple
 FILES = {"acac": ("train_300K.xyz", "test_MD_300K.xyz")}  # the other sets: train.xyz and test.xyz
 
 NAMES = {"ours": "our potential", "nequip": "NequIP", "schnet": "SchNet", "mace": "MACE"}
-NAMES |= {"acac": "acetylacetone", "si": "silicon"}
+NAMES |= {"acac": "acetylacetone", "si": "silicon", "substituted": "89 elements in one pass"}
 
 
 class Case(NamedTuple):
@@ -17,6 +17,7 @@ class Case(NamedTuple):
     steps: int
     schedule: str  # decay or constant in our trainer; or the command whose own schedule is used
     unseen: bool = False  # it had no part in the choice of Auto's recipe
+    switch: bool = False  # whether the loss turns to the energies late in the run, as MACE's does
 
     def describe(self) -> str:
         how = {"decay": "", "constant": ", constant rate"}.get(self.schedule, f", {self.schedule}")
@@ -40,13 +41,21 @@ CASES = {
     "ours-liquid": Case("ours", "liquid", 16, 4, 312, "decay", unseen=True),
     "mace-train": Case("mace", "acac", 16, 5, 600, "mace_run_train", unseen=True),
 }
+# One pass over the 100,000 model-labelled crystals.
+ONE_PASS = {
+    "ours-pass-64": Case("ours", "substituted", 16, 64, 1563, "decay"),
+    "ours-pass-8": Case("ours", "substituted", 16, 8, 12500, "decay"),
+    "ours-pass-wide": Case("ours", "substituted", 64, 64, 1563, "decay", unseen=True),
+    "nequip-pass-64": Case("nequip", "substituted", 16, 64, 1563, "decay", True, switch=True),
+}
+CASES |= ONE_PASS
 # Against AdamW alone, to see what width does.
 WIDTHS = {f"schnet-{n}": Case("schnet", "acac", n, 4, 480, "decay") for n in (32, 256)}
 CASES |= WIDTHS
 
 
 class Job(NamedTuple):
-    """One run. A `momentum` of None is the optimizer's own."""
+    """One run. A `momentum` of None is the optimizer's own. `clip` bounds the gradient's norm."""
 
     case: str
     optimizer: str
@@ -54,3 +63,4 @@ class Job(NamedTuple):
     steps: int
     momentum: float | None = None
     seed: int = 0
+    clip: float | None = None

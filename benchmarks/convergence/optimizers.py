@@ -102,7 +102,20 @@ OURS = {
 }
 
 
-def build(model: nn.Module, name: str, lr: float, momentum: float | None = None) -> Any:
+def build(
+    model: nn.Module, name: str, lr: float, momentum: float | None = None, clip: float | None = None
+) -> Any:
     if name in OURS:
         return OURS[name].make(model, lr)
-    return PEERS[name].make(model, lr, *[momentum] * (momentum is not None))
+    optimizer = PEERS[name].make(model, lr, *[momentum] * (momentum is not None))
+    if clip:
+        step = optimizer.step
+
+        def clipped_step(_: Any, closure: Any = None) -> Any:
+            loss = closure() if closure else None
+            nn.utils.clip_grad_norm_(model.parameters(), clip)
+            step()
+            return loss
+
+        optimizer.step = clipped_step.__get__(optimizer)  # schedulers expect a method
+    return optimizer

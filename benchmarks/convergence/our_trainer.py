@@ -13,6 +13,7 @@ import ase.io
 import numpy as np
 import torch
 
+from benchmarks import substituted
 from benchmarks.convergence import optimizers
 from benchmarks.convergence.cases import Case, Job
 from benchmarks.convergence.networks import NETWORKS
@@ -27,7 +28,8 @@ from mlip_muon.training.schedule import rate_factor
 from mlip_muon.training.split import split
 
 EVERY = {"alloy": (8, 3)}  # of the training and of the test frames
-SHIFT_FRAMES = 256  # on which the energy's shifts are refitted
+SHIFT_FRAMES = {"crystals": 2000, "substituted": 2000}  # to refit the energy's shifts; else 256
+SWITCH, LATE_ENERGY_WEIGHT = 0.75, 20.0  # MACE's stage two, where energy gains on forces
 
 
 def by_formula(dataset: Dataset) -> tuple[np.ndarray, np.ndarray]:
@@ -42,11 +44,26 @@ def by_formula(dataset: Dataset) -> tuple[np.ndarray, np.ndarray]:
 
 
 @cache
-def _datasets(files: tuple[Path, ...], name: str) -> list[Dataset]:
-    if name in EVERY:
-        pairs = zip(files, EVERY[name], strict=True)
-        return [Dataset(ase.io.read(file, f"::{n}"), 5.0) for file, n in pairs]
-    return [Dataset(file, 5.0) for file in files]
+def _datasets(
+    name: str, files: tuple[Path, ...]
+) -> tuple[Dataset, Dataset, np.ndarray, np.ndarray]:
+    """The frames, the test frames, and which of the former train and which validate."""
+    if name == "substituted":
+        crystals = files[0].parents[1] / "crystals"
+        held, test, kept = (substituted.files(crystals, split) for split in substituted.PARTS)
+        frames, first = Dataset(held + kept, 5.0), len(held) * substituted.FRAMES
+        return frames, Dataset(test, 5.0), np.arange(first, len(frames)), np.arange(first)
+    pairs = zip(files, EVERY.get(name, (1, 1)), strict=True)
+    frames, test = (Dataset(x if n == 1 else ase.io.read(x, f"::{n}"), 5.0) for x, n in pairs)
+    return (
+        frames,
+        test,
+        *(by_formula(frames) if name == "crystals" else split(frames, TrainConfig())),
+    )
+
+
+def _milli(x: float | None) -> float | None:
+    return round(1e3 * x, 3) if x and math.isfinite(x) else None
 
 
 class OurTrainer:
@@ -54,25 +71,22 @@ class OurTrainer:
 
     def __init__(self, case: Case, folder: Path, device: torch.device) -> None:
         self.case, self.team = case, Team(device)
-        self.frames, self.test = _datasets(tuple(case.files(folder)), case.data)
-        is_mixed = case.data == "crystals"
-        self.kept, self.held = (
-            by_formula(self.frames) if is_mixed else split(self.frames, TrainConfig())
+        self.frames, self.test, self.kept, self.held = _datasets(
+            case.data, tuple(case.files(folder))
         )
+        self.statistics = statistics(self.frames, self.kept)
         self.objective = Objective(self._network(0).fuse().to(device), compile=True)
         self.compile_seconds = seconds(self.stepper(Job("", "adamw", 0, 0)))
 
     def _network(self, seed: int) -> Any:
         cls, architecture = NETWORKS[self.case.network]
         torch.manual_seed(seed)
-        return cls(
-            replace(architecture, width=self.case.width), *statistics(self.frames, self.kept)
-        )
+        return cls(replace(architecture, width=self.case.width), *self.statistics)
 
     def _start(self, job: Job) -> Trainer:
         model = self.objective.model
         model.load_state_dict(self._network(job.seed).state_dict())
-        optimizer = optimizers.build(model, job.optimizer, job.lr, job.momentum)
+        optimizer = optimizers.build(model, job.optimizer, job.lr, job.momentum, job.clip)
         return Trainer(self.objective, optimizer, self.frames, self.kept, TrainConfig(), self.team)
 
     def _batches(self, seed: int) -> Iterator[np.ndarray]:
@@ -87,29 +101,42 @@ class OurTrainer:
 
     def train(self, job: Job, marks: Collection[int] = ()) -> dict[str, Any]:
         """The errors at the end, and the validation error after each step in `marks`."""
-        trainer, curve, start = self._start(job), {}, time.perf_counter()
+        trainer, curve, start = self._start(job), {}, time.process_time()
 
         def errors(frames: Dataset, indices: np.ndarray) -> list[float | None]:
             found = as_metrics(0, error_sums(predictions(trainer.averaged, frames, indices)))
-            values = found["forces_rmse"], found["energy_per_atom_rmse"]
-            return [round(1e3 * x, 3) if x and math.isfinite(x) else None for x in values]
+            return [_milli(found["forces_rmse"]), _milli(found["energy_per_atom_rmse"])]
 
         for step, batch in enumerate(islice(self._batches(job.seed), job.steps)):
             if self.case.schedule == "decay":
                 factor = rate_factor((step + 0.5) / job.steps, trainer.config.warmup)
                 for group, peak in zip(trainer.optimizer.param_groups, trainer.peaks, strict=True):
                     group["lr"] = peak * factor
+            if self.case.switch and step == round(SWITCH * job.steps):
+                trainer.config = replace(trainer.config, energy_weight=LATE_ENERGY_WEIGHT)
             trainer.step(batch)
             trainer.position.step += 1
             if step + 1 in marks:
                 curve[step + 1] = errors(self.frames, self.held)[0]
-        elapsed = round(time.perf_counter() - start, 1)
+        elapsed = round(time.process_time() - start, 1)
         validation = errors(self.frames, self.held)[0]
         if validation is None:
             return {"validation": None, "test": None, "energy": None, "curve": curve}
-        # With many elements, a part of the frames would not determine the shifts.
-        every = 1 if self.case.data == "crystals" else -(-len(self.kept) // SHIFT_FRAMES)
+        every = -(-len(self.kept) // SHIFT_FRAMES.get(self.case.data, 256))
         setup.refit_shifts(trainer.averaged, self.frames, self.kept[::every], self.team)
         test, energy = errors(self.test, np.arange(len(self.test)))
         found = {"validation": validation, "test": test, "energy": energy}
+        if self.case.data == "substituted":
+            found["rare"] = self._rare_error(trainer.averaged)
         return found | {"curve": curve, "seconds": elapsed}
+
+    def _rare_error(self, model: Any) -> float | None:
+        """The test force RMSE of the quarter of the elements that the fewest frames have."""
+        counts = self.frames.composition[self.kept].astype(bool).sum(0)
+        elements = sorted(self.statistics.elements, key=counts.__getitem__)
+        rare = torch.tensor(elements[: len(elements) // 4], device=self.team.device)
+        errors = [
+            (found.forces - labels.forces)[torch.isin(graph.numbers, rare)]
+            for found, graph, labels in predictions(model, self.test, np.arange(len(self.test)))
+        ]
+        return _milli(torch.cat(errors).square().mean().sqrt().item())

@@ -91,7 +91,9 @@ class NequIPTrain(_Command):
             "trainer.accelerator": self.device.type,
             "training_module.model.seed": job.seed,
             "training_module.model.num_features": self.case.width,
-            "training_module.optimizer.job": json.dumps([job.optimizer, job.lr, job.momentum]),
+            "training_module.optimizer.job": json.dumps(
+                [job.optimizer, job.lr, job.momentum, job.clip]
+            ),
         }
         words = [f"{key}={value}" for key, value in overrides.items()]
         with self._folder("-cp", Path(__file__).parent, "-cn", "nequip", *words):
@@ -136,7 +138,7 @@ class MACETrain(_Command):
                         run_train,
                         "get_optimizer",
                         lambda args, model: optimizers.build(
-                            model, job.optimizer, job.lr, job.momentum
+                            model, job.optimizer, job.lr, job.momentum, job.clip
                         ),
                     ),
                 ):
