@@ -15,7 +15,7 @@ from benchmarks.step import CONTENDERS, SOAPS, with_gradient
 from benchmarks.timing import interleaved, print_row, set_up
 from mlip_muon import Auto
 from mlip_muon.data import make_graph
-from mlip_muon.optim.rules.recipes import AutoOptions
+from mlip_muon.optim.rules.auto.recipes import AutoOptions
 from mlip_muon.optim.structure.blocks import matrices
 from mlip_muon.optim.structure.plan import Plan
 from mlip_muon.potential import ModelConfig, Potential

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from mlip_muon.optim.rules.recipes import AutoOptions
+from mlip_muon.optim.rules.auto.recipes import AutoOptions
 
 Row = dict[str, Any]
 

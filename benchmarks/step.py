@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from benchmarks import costs, peers
 from benchmarks.timing import interleaved, print_row, seconds, set_up
 from mlip_muon import SOAP, Auto, Muon
+from mlip_muon.optim.rules.auto.recipes import AutoOptions
 from mlip_muon.optim.rules.newton_schulz import has_native_bfloat16
-from mlip_muon.optim.rules.recipes import AutoOptions
 from mlip_muon.optim.structure.blocks import matrices
 
 Groups = list[dict[str, Any]]

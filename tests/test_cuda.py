@@ -1,4 +1,4 @@
-"""What `scripts/check_gpu` runs. In its rehearsal, the CPU stands in for the GPU."""
+"""What `scripts/check_gpu` runs. Where there is no GPU, the CPU stands in for one."""
 
 import contextlib
 import os
@@ -20,6 +20,7 @@ from tests.conftest import ROOT
 from tests.optim.reference import (
     Count,
     assert_same,
+    assert_similar_change,
     run,
     through_a_file,
     weights,
@@ -27,19 +28,11 @@ from tests.optim.reference import (
 )
 from tests.structures import emt_frames, molecule_frames
 
-REHEARSAL = bool(os.environ.get("REHEARSAL"))
+REHEARSAL = bool(os.environ.get("REHEARSAL")) or not torch.cuda.is_available()
 DEVICE = "cpu" if REHEARSAL else "cuda"
-gpu = pytest.mark.skipif(not (REHEARSAL or torch.cuda.is_available()), reason="needs a GPU")
 rules = pytest.mark.parametrize("cls", [Auto, Muon, SOAP])
 
 
-def assert_similar_change(found, expected, share):
-    for name, start in weights(zoo()).items():
-        change = expected[name].cpu() - start
-        assert (found[name].cpu() - start - change).norm() <= share * change.norm(), name
-
-
-@gpu
 @rules
 @pytest.mark.parametrize(("dtype", "share"), [(torch.float32, 0.1), (torch.float64, 1e-3)])
 def test_it_agrees_with_the_cpu(cls, dtype, share):
@@ -63,7 +56,6 @@ def without_waiting():
         torch.cuda.set_sync_debug_mode("default")
 
 
-@gpu
 @rules
 @pytest.mark.parametrize("compile", [False] if REHEARSAL else [False, True])
 def test_no_step_waits_for_the_gpu_not_even_a_refresh(cls, compile):
@@ -79,21 +71,22 @@ def test_no_step_waits_for_the_gpu_not_even_a_refresh(cls, compile):
     assert optimizer.skipped_steps == 1
 
 
-@gpu
-def test_a_refresh_launches_no_more_kernels_for_more_blocks():
+@pytest.mark.parametrize("cls", [Auto, SOAP])
+def test_a_refresh_launches_no_more_kernels_for_more_blocks(cls, monkeypatch):
+    monkeypatch.setattr(eigenbasis, "HOUSEHOLDER", ())
     kind = torch.autograd.DeviceType.CPU if REHEARSAL else torch.autograd.DeviceType.CUDA
     counts = []
     for count in 16, 160:
-        x = torch.randn(count, 64, 64, device=DEVICE)
-        arguments = x @ x.mT, torch.eye(64, device=DEVICE).expand_as(x), x, 1
-        eigenbasis.iterate(*arguments)
+        model = torch.nn.ModuleList(torch.nn.Linear(32, 32, bias=False) for _ in range(count))
+        run(model.to(DEVICE), optimizer := cls(model, 0.05), [0])
+        ((_, driver),) = optimizer._stepper().drivers
         with torch.profiler.profile() as profile:
-            eigenbasis.iterate(*arguments)[0].cpu()
+            driver.refresh(0)
+            driver.vector.cpu()
         counts.append(sum(event.device_type == kind for event in profile.events()))
-    assert 0 < counts[1] < 1.5 * counts[0]
+    assert 20 < counts[1] < 1.5 * counts[0]
 
 
-@gpu
 @rules
 def test_tf32_does_not_reach_the_step(cls):
     models, before = [], torch.get_float32_matmul_precision()
@@ -109,7 +102,6 @@ def test_tf32_does_not_reach_the_step(cls):
     assert_same(*map(weights, models))
 
 
-@gpu
 @rules
 def test_mixed_precision(cls):
     model, x = zoo().to(DEVICE).dense, torch.randn(32, 5, device=DEVICE)
@@ -130,7 +122,6 @@ def test_mixed_precision(cls):
     assert losses[-1] < 0.2 * losses[0]
 
 
-@gpu
 @rules
 def test_resuming_by_way_of_the_cpu(cls):
     model, other = zoo().to(DEVICE), zoo()
@@ -144,7 +135,6 @@ def test_resuming_by_way_of_the_cpu(cls):
     assert_same(weights(other), weights(model))
 
 
-@gpu
 @pytest.mark.parametrize(("count", "side"), [(1, 200), (9, 200), (9, 520)])
 def test_soap_takes_each_of_cudas_ways_to_solve(count, side):
     model = torch.nn.ModuleList(torch.nn.Linear(side, side, bias=False) for _ in range(count))
@@ -155,7 +145,6 @@ def test_soap_takes_each_of_cudas_ways_to_solve(count, side):
     torch.testing.assert_close(basis @ basis.T, torch.eye(side), atol=1e-4, rtol=0)
 
 
-@gpu
 @pytest.mark.parametrize("is_sharded", [False, True])
 def test_a_process_group_of_one_changes_nothing(is_sharded, tmp_path):
     from torch.distributed.fsdp import fully_shard
@@ -181,7 +170,6 @@ def test_a_process_group_of_one_changes_nothing(is_sharded, tmp_path):
         dist.destroy_process_group()
 
 
-@gpu
 @pytest.mark.parametrize("compile", [False] if REHEARSAL else [False, True])
 def test_training_and_the_calculator(tmp_path, compile):
     from mlip_muon.calculator import PotentialCalculator
@@ -199,7 +187,6 @@ def test_training_and_the_calculator(tmp_path, compile):
         torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)
 
 
-@gpu
 @pytest.mark.parametrize("way", [".pt"] if REHEARSAL else [".pt", ".pt2", "compile"])
 def test_an_exported_or_compiled_potential(tmp_path, way):
     from mlip_muon.calculator import PotentialCalculator
@@ -217,7 +204,6 @@ def test_an_exported_or_compiled_potential(tmp_path, way):
         torch.testing.assert_close(calculator.get_forces(atoms), expected, atol=1e-4, rtol=1e-3)
 
 
-@gpu
 def test_nequips_trainer(tmp_path):
     import ase.io
 
@@ -240,12 +226,32 @@ def test_the_gpus_choices_on_the_cpu(monkeypatch):
     assert_similar_change(weights(model), weights(exact), 0.1)
 
 
-def test_autos_refresh_for_a_gpu_gives_the_cpus_steps(monkeypatch):
-    expected, model = zoo(torch.float64), zoo(torch.float64)
-    run(expected, Auto(expected), range(12))
+@pytest.mark.parametrize("cls", [Auto, SOAP])
+@pytest.mark.parametrize(("dtype", "share"), [(torch.float32, 0.1), (torch.float64, 1e-6)])
+def test_the_refresh_for_a_gpu_gives_the_cpus_steps(cls, dtype, share, monkeypatch):
+    expected, model = zoo(dtype), zoo(dtype)
+    run(expected, cls(expected), range(12))
     monkeypatch.setattr(eigenbasis, "HOUSEHOLDER", ())
-    run(model, Auto(model), range(12))
-    torch.testing.assert_close(weights(model), weights(expected), atol=1e-6, rtol=0)
+    run(model, cls(model), range(12))
+    assert_similar_change(weights(model), weights(expected), share)
+
+
+@pytest.mark.parametrize("cls", [Auto, SOAP])
+@pytest.mark.parametrize("householder", [(), ("cpu",)])
+def test_bases_stay_orthonormal_in_float32(cls, householder, monkeypatch):
+    monkeypatch.setattr(eigenbasis, "HOUSEHOLDER", householder)
+    layer = torch.nn.Linear(24, 48, bias=False).to(DEVICE)
+    optimizer = cls(layer, 0.05)
+    optimizer.param_groups[0]["refresh"] = 1
+    # Gradients of low rank, whose singular values span six decades and whose directions wander.
+    left, right = (torch.randn(n, 6) * torch.logspace(0, -3, 6) for n in (48, 24))
+    for _ in range(2000):
+        left += 0.02 * left.abs() * torch.randn(48, 6)
+        layer.weight.grad = (left @ torch.randn(6, 6) @ right.T).to(DEVICE)
+        optimizer.step()
+    for key in "left_basis_0", "right_basis_0":
+        (basis,) = optimizer.state[layer.weight][key].cpu().double()
+        assert (basis.T @ basis - torch.eye(len(basis))).abs().max() < 2e-6
 
 
 class WithoutDeviceGuard(torch.overrides.TorchFunctionMode):

@@ -116,6 +116,13 @@ def test_an_optimizer_that_was_pickled_whole_continues(name):
     torch.testing.assert_close(parameters, after)
 
 
+def test_a_pickled_optimizer_still_takes_in_what_is_unfrozen():
+    pickled = torch.load(FIRST.with_name("5") / "pickled.pt", weights_only=False)
+    for parameters, optimizer, after in pickled:
+        run(nn.ParameterList(parameters).requires_grad_(), optimizer, range(3, 6))
+        torch.testing.assert_close(parameters, after)
+
+
 def test_a_model_predicts_the_same_and_so_does_a_new_copy(folder, tmp_path):
     save_potential(load_potential(folder / "model.safetensors"), tmp_path / "model.safetensors")
     for place in folder, tmp_path:

@@ -12,8 +12,8 @@ from torch import nn
 
 import mlip_muon
 from benchmarks import peers
+from mlip_muon.optim.rules.auto.recipes import AutoOptions
 from mlip_muon.optim.rules.muon import MuonOptions
-from mlip_muon.optim.rules.recipes import AutoOptions
 from mlip_muon.optim.rules.soap import SOAPOptions
 
 

@@ -1,8 +1,8 @@
 """The optimizers, and the tools that route parameters to them. They need torch alone."""
 
-from mlip_muon.optim import old_modules
 from mlip_muon.optim.classes import SOAP, Auto, Muon
 from mlip_muon.optim.groups import param_groups
+from mlip_muon.optim.legacy import modules, recipes
 from mlip_muon.optim.rules.newton_schulz import orthogonalize
 from mlip_muon.optim.structure.blocks import Block
 from mlip_muon.optim.structure.layouts.registry import Layout, register_layout
@@ -32,4 +32,5 @@ __all__ = [
     "unflatten",
 ]
 
-old_modules.register()
+modules.register()
+recipes.register()

@@ -12,7 +12,7 @@ from torch._subclasses import FakeTensor
 add_all = torch._foreach_add_
 copy_all = torch._foreach_copy_
 multiply_all = torch._foreach_mul_
-norms = torch._foreach_norm
+products = torch._foreach_mul
 
 # Wrappers, and the attribute that holds the model: it is no part of a parameter's name.
 WRAPPERS = {
@@ -21,6 +21,7 @@ WRAPPERS = {
     "torch.DataParallel": "module",
 }
 BATCH_NORMS = "torch.nn._NormBase"
+REDUCED = "tf32", "bf16"
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -36,16 +37,19 @@ class Optimizer(torch.optim.Optimizer):
 
 
 def has_values(x: Tensor) -> bool:
-    return not (x.is_meta or isinstance(x, FakeTensor))
+    return not (isinstance(x, FakeTensor | nn.UninitializedParameter) or x.is_meta)
 
 
-def fused_adamw(*tensors: list[Tensor], lr: Any, **options: Any) -> None:
-    """torch can trace it only with a rate that is a number. A trace has no values to differ in."""
-    torch._fused_adamw_(*tensors, lr=lr if has_values(lr) else 0.0, **options)
+def adam_update(grads: list[Tensor], state: Any, skipped: Tensor, options: Any) -> None:
+    """Overwrite gradients with Adam's update. `state` has the kernel's four lists.
 
-
-def clone_all(tensors: list[Tensor]) -> list[Tensor]:
-    return list(torch._foreach_mul(tensors, True))
+    Each gradient stands for its weights too: at these rates the kernel wipes them, and adds.
+    """
+    beta1, beta2 = options.betas
+    torch._fused_adamw_(
+        grads, grads, *state, lr=-1.0, weight_decay=-1.0, beta1=beta1, beta2=beta2,
+        eps=options.eps, amsgrad=options.amsgrad, maximize=False, found_inf=skipped,
+    )  # fmt: skip
 
 
 def is_sharded(p: Tensor) -> bool:
@@ -82,16 +86,19 @@ def scripted_class(module: nn.Module) -> type | str:
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """No autocast, and no TF32: its rounding is larger than the directions that SOAP amplifies."""
-    backend = "cuda" if device.type == "cuda" else "mkldnn"
+    backend, changed = "cuda" if device.type == "cuda" else "mkldnn", []
     # The public attributes cost ten times as much, at every step.
-    before = torch._C._get_fp32_precision_getter(backend, "matmul")
-    is_reduced = before in ("tf32", "bf16")
+    get, put = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
     try:
-        if is_reduced:
-            torch._C._set_fp32_precision_setter(backend, "matmul", "ieee")
+        # A level that is not set reads as the one above it. Going down finds where a value was
+        # set, so that putting it back does not turn an inherited value into one of its own.
+        for level in ("generic", "all"), (backend, "all"), (backend, "matmul"):
+            if get(backend, "matmul") in REDUCED and (before := get(*level)) in REDUCED:
+                changed.append((*level, before))
+                put(*level, "ieee")
         is_cast = torch.is_autocast_enabled(device.type)
         with torch.autocast(device.type, enabled=False) if is_cast else nullcontext():
             yield
     finally:
-        if is_reduced:
-            torch._C._set_fp32_precision_setter(backend, "matmul", before)
+        for setting in changed:
+            put(*setting)

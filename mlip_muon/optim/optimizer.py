@@ -9,18 +9,24 @@ import torch
 from torch import Tensor, nn
 
 from mlip_muon.compiler import require_compiler
-from mlip_muon.optim import _torch, saved_state
-from mlip_muon.optim.arguments import declare_arguments
-from mlip_muon.optim.binding import RECAPTURE, Binding
-from mlip_muon.optim.defaults import FORMAT, Defaults
-from mlip_muon.optim.engine.dials import CLOCK
-from mlip_muon.optim.engine.parts import detailed_plan
+from mlip_muon.optim import _torch
+from mlip_muon.optim.engine import parts
+from mlip_muon.optim.engine.binding import RECAPTURE, Binding
+from mlip_muon.optim.engine.schedule import COUNTERS, SQUARED_RATES, next_rate
 from mlip_muon.optim.engine.sizes import update_sizes
-from mlip_muon.optim.engine.stepper import Stepper
-from mlip_muon.optim.groups import Group, param_groups, split_groups, with_plan
-from mlip_muon.optim.notes import Note, without_notes
-from mlip_muon.optim.roster import Roster
-from mlip_muon.optim.rules.adamw import ADAMW
+from mlip_muon.optim.engine.stepper import Stepper, unscale
+from mlip_muon.optim.groups import loading
+from mlip_muon.optim.groups.frozen import Frozen
+from mlip_muon.optim.groups.options import FORMAT, Defaults
+from mlip_muon.optim.groups.split import (
+    Group,
+    Note,
+    param_groups,
+    split_groups,
+    with_plan,
+    without_notes,
+)
+from mlip_muon.optim.legacy.states import upgraded, upgraded_pickle
 from mlip_muon.optim.rules.options import plain
 from mlip_muon.optim.rules.rule import Rule
 from mlip_muon.optim.structure.plan import Entry, Plan
@@ -32,20 +38,14 @@ logger = logging.getLogger("mlip_muon")
 
 
 class BlockOptimizer(_torch.Optimizer):
-    """One matrix rule on the blocks of a plan, and an elementwise rule on the rest.
+    """One matrix rule on the blocks of a plan, and an entrywise rule on the rest.
 
-    `class New(BlockOptimizer, rule=RULE)` takes its arguments, and their part of the docstring,
-    from the rule's options.
+    A subclass names its `rule`, whose options are then its keyword arguments.
     """
 
-    rule: ClassVar[Rule]
-    _homeless: list[Note]  # of groups that are all frozen, until there is one to take them in
+    rule: ClassVar[type[Rule[Any]]]
     adamw_defaults: ClassVar[dict[str, Any]] = {}  # where they are not AdamW's own
-
-    def __init_subclass__(cls, rule: Rule | None = None) -> None:
-        if rule:
-            cls.rule = rule
-            declare_arguments(cls, rule, BlockOptimizer.__init__)
+    _unplaced: list[Note]  # of groups that are all frozen, until there is one to take them in
 
     def __init__(
         self,
@@ -57,8 +57,10 @@ class BlockOptimizer(_torch.Optimizer):
         process_group: Any = None,
         **options: Any,
     ) -> None:
-        matrix = self.rule.options.defaults() | plain(options) | plain({"lr": lr})
-        defaults = Defaults(self.rule, matrix, plain(adam or {}), self.adamw_defaults)
+        matrix = self.rule.options_type.defaults() | plain(options)
+        matrix |= {} if lr is None else {"lr": plain(lr)}
+        given = matrix, plain(adam or {}), self.adamw_defaults, process_group is not None
+        self._defaults = defaults = Defaults(self.rule, *given)
         if process_group is not None and not isinstance(
             process_group, torch.distributed.ProcessGroup
         ):
@@ -66,46 +68,54 @@ class BlockOptimizer(_torch.Optimizer):
                 f"process_group is {process_group!r}. Give one, such as "
                 "torch.distributed.group.WORLD."
             )
-        self._binding = Binding(defaults, compile, process_group)
-        self._roster, self._homeless = Roster(), []
+        self._binding = Binding(defaults.subgroups, compile, process_group)
+        self._frozen, self._unplaced = Frozen(), []
         for is_matrix in True, False:  # so that an option is checked even if no group takes it
             defaults.complete({"use_muon": is_matrix}, "the optimizer")
         shared = {key: matrix[key] for key in ("lr", "momentum", "weight_decay")}
         if isinstance(params, nn.Module):
             params = (
-                split_groups(route(params), {}, {}) if self.rule.unblocked else param_groups(params)
+                split_groups(route(params), {}, {}) if self.rule.entrywise else param_groups(params)
             )
         super().__init__(params, shared)  # type: ignore[arg-type]
-        matrices = self._matrices()
+        matrices = [p for p in self._matrices() if p.requires_grad or p not in self._frozen.places]
         if not matrices:
             raise ValueError(
                 f"None of the parameters is a matrix. Give {type(self).__name__} the model in "
                 "place of its parameters, so that it can find the blocks inside flat weights."
             )
-        self._measure()
         if compile:
             require_compiler(matrices[0].device)
         if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
             logger.info("%s plan:\n%s", type(self).__name__, self.plan)
 
-    def _measure(self) -> None:
-        """For a subclass to set options that follow from the weights, once the groups are made."""
+    def _before_first_step(self) -> None:
+        """For a subclass to set options that follow from the weights."""
 
     def _matrices(self) -> list[Tensor]:
+        """The frozen ones too."""
         pairs = [x for g in self.param_groups for x in zip(g["params"], g["plan"], strict=True)]
+        pairs += [(p, self._frozen.entries[p][None]) for p in self._frozen.waiting]
         return [p for p, fields in pairs if Entry.from_plain(fields).blocks]
+
+    def _admit(self) -> None:
+        self._frozen.admit(self.param_groups, self._defaults)
 
     @property
     def plan(self) -> Plan:
         """What this optimizer does with each parameter, and why."""
-        self._roster.admit(self.param_groups)
-        members = []
+        self._admit()
+        entries, remarks, size = [], {}, 0
         for group in self.param_groups:
-            options = self.rule.options.read(self._binding.defaults.matrix | group)
+            options = self.rule.options_type.read(self._defaults.matrix | group)
+            rules = [self.rule.for_blocks(has_blocks) for has_blocks in (False, True)]
+            shapes = [parts.state_shapes(rule, options) for rule in rules]
             for entry in map(Entry.from_plain, group["plan"]):
-                rule = self.rule.for_blocks(bool(entry.blocks))
-                members.append((entry, rule if rule.name == entry.rule else ADAMW, options))
-        return detailed_plan(members, has_size=self.rule.by_element)
+                found = parts.parts_of(entry, rules[bool(entry.blocks)], options)
+                entries.append(entry)
+                remarks[entry.name] = parts.remark(entry, found, options)
+                size += sum(parts.state_size(x, shapes[bool(entry.blocks)]) for x in found)
+        return Plan(tuple(entries), remarks, size if self.rule.entrywise else None)
 
     @property
     def skipped_steps(self) -> Tensor:
@@ -116,40 +126,40 @@ class BlockOptimizer(_torch.Optimizer):
     def rates_in_use(self) -> list[float]:
         """Each group's rate in the last step, after `lr_ratio` and annealing; or in the first."""
         groups = self.param_groups
-        return [float(x["rate_in_use"]) if x["steps"] else saved_state.next_rate(x) for x in groups]
+        return [float(x["rate_in_use"]) if x["steps"] else next_rate(x) for x in groups]
 
     @torch.no_grad()
     def update_sizes(self) -> dict[str, Tensor]:
         """‖last update‖ / ‖weights‖ of each block, without weight decay, by parameter name."""
-        return update_sizes(self._stepper())
+        return update_sizes(self._stepper(is_for_a_step=False))
 
     def add_param_group(self, param_group: Group) -> None:
         """Without `use_muon`, a group is split into its 2-D parameters and the rest."""
         held = {p for group in self.param_groups for p in group["params"]}
-        defaults, roster, first = self._binding.defaults, self._roster, len(self.param_groups)
-        whole = self.rule.unblocked is not None
-        planned = with_plan(param_group, len(held), self._binding.process_group is not None)
+        defaults, frozen, first = self._defaults, self._frozen, len(self.param_groups)
+        whole = self.rule.entrywise is not None
+        planned = with_plan(param_group, len(held), defaults.may_be_sharded)
         pairs = [without_notes(group, whole) for group in planned]
-        homeless = [note for group, its in pairs if "use_muon" not in group for note in its]
+        unplaced = [note for group, its in pairs if "use_muon" not in group for note in its]
         pairs = [(group, its) for group, its in pairs if "use_muon" in group]
         groups = [defaults.complete(x, f"group {first + k}") for k, (x, _) in enumerate(pairs)]
         for group in groups:
             for p, entry in zip(group["params"], group["plan"], strict=True):
-                if (p in held and p not in roster.seats) or not p.is_leaf:
+                if (p in held and p not in frozen.places) or not p.is_leaf:
                     problem = "is already in another group" if p in held else "is not a leaf tensor"
                     raise ValueError(f"{entry[0]} {problem}. Remove it from this one.")
         for group, (_, notes) in zip(groups, pairs, strict=True):
-            for p in (p for p in group["params"] if p in roster.seats):
-                roster.release(p, self.param_groups)
+            for p in (p for p in group["params"] if p in frozen.places):
+                frozen.release(p, self.param_groups)
             self.param_groups.append(self._binding.watch(group))
-            roster.enter(notes, self.param_groups, len(self.param_groups) - 1, defaults)
-        self._homeless += homeless
+            frozen.add(notes, self.param_groups, len(self.param_groups) - 1, defaults)
+        self._unplaced += unplaced
         if self.param_groups:
-            roster.enter(self._homeless, self.param_groups, 0, defaults)
-            self._homeless.clear()
+            frozen.add(self._unplaced, self.param_groups, 0, defaults)
+            self._unplaced.clear()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._roster.admit(self.param_groups)
+        self._admit()
         super().zero_grad(set_to_none)
 
     def step(  # type: ignore[override]
@@ -163,40 +173,45 @@ class BlockOptimizer(_torch.Optimizer):
         found_inf, grad_scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
         # `GradScaler.unscale_` has passed over a parameter that was not yet in a group.
         if found_inf is None or grad_scale is not None:
-            self._roster.admit(self.param_groups)
+            self._admit()
         with torch.no_grad():
             stepper = self._stepper()
-            self._binding.lookout.check(stepper)
-            calls = [group["calls"] for group in self.param_groups]
-            stepper.step(stepper.gradients(), calls, (skip, found_inf), grad_scale)
+            self._binding.rate_check.check(stepper)
+            gradients = stepper.gradients()
+            if grad_scale is not None:
+                unscale(gradients, grad_scale)
+            stepper.step(gradients, [x["calls"] for x in self.param_groups], (skip, found_inf))
         for group in self.param_groups:
             dict.update(group, calls=group["calls"] + 1)  # it is no edit of the user's
-        self._binding.publish_new()
+        self._binding.publish(lambda p: p.grad is not None)
         return loss
 
-    def _stepper(self) -> Stepper:
-        stepper = self._binding.current(self.param_groups, self.state)
-        self.state = self._binding.state
+    def _stepper(self, is_for_a_step: bool = True) -> Stepper:
+        """Sizes are taken at the first step, since weights may be loaded or broadcast till then."""
+        binding = self._binding
+        if is_first := not any(self.state.values()):
+            self._before_first_step()
+        stepper = binding.current(self.param_groups, self.state)
+        self.state, binding.is_stale = binding.state, is_first and not is_for_a_step
         return stepper
 
     def state_dict(self) -> dict[str, Any]:
-        self._roster.admit(self.param_groups)
+        self._admit()
         saved = super().state_dict()
         saved["state"] = {key: dict(state) for key, state in saved["state"].items() if state}
-        groups = saved["param_groups"]
-        for group in groups:
-            group.update({key: kind(group[key]) for key, kind in CLOCK.items()})
+        saved["param_groups"] = groups = [*map(_with_plain_counters, saved["param_groups"])]
         counts = {"calls": groups[0]["calls"], "skipped": self.skipped_steps}
-        counts["travel"] = [group["travel"] for group in groups]
+        counts[SQUARED_RATES] = [group[SQUARED_RATES] for group in groups]
         return saved | {"mlip_muon": {"format": FORMAT, **counts}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a state of the same model and selection. Any other changes nothing, and raises."""
-        saved, binding, roster = dict(state_dict), self._binding, self._roster
+        saved, binding, defaults = dict(state_dict), self._binding, self._defaults
+        self._admit()
         for hook in self._hooks_before_load():
             saved = hook(self, saved) or saved
-        saved = saved_state.upgraded(saved, self.param_groups)
-        places = saved_state.arranged(saved["param_groups"], self.param_groups, roster)
+        saved = upgraded(saved, self.param_groups)
+        places = loading.arranged(saved["param_groups"], self.param_groups, self._frozen, defaults)
         groups, state, names, rates = [], {}, {}, []
         for own, stored, place in zip(
             self.param_groups, saved["param_groups"], places, strict=True
@@ -204,8 +219,8 @@ class BlockOptimizer(_torch.Optimizer):
             group = {**own, **stored, **place}
             if "e3nn_reshaping" in own:  # a checkpoint may have turned its keys into text
                 group["e3nn_reshaping"] = own["e3nn_reshaping"]
-            rule = binding.defaults.rule_of(own, "a group")
-            for key, option in binding.defaults.readable(rule).items():
+            rule = defaults.rule_of(own, "a group")
+            for key, option in defaults.readable(rule).items():
                 if isinstance(group.get(key), Tensor):
                     group[key] = group[key].item()
                 if isinstance(own.get(key), Tensor):  # a captured step points to it
@@ -220,14 +235,16 @@ class BlockOptimizer(_torch.Optimizer):
                     state[p], names[p] = saved["state"][key], fields[0]
         new = binding.build(groups, state, "saved group")
         for p, found in state.items():
-            saved_state.check_tensors(names[p], found, new.state[p])
+            loading.check_tensors(names[p], found, new.state.get(p, {}))
         old = binding.stepper
-        if old and old.is_captured and old.frozen_in_a_capture() != new.frozen_in_a_capture():
+        if old and old.is_captured and old.fixed_in_a_capture() != new.fixed_in_a_capture():
             raise RuntimeError(f"A captured step cannot follow this state's options. {RECAPTURE}")
 
         binding.bind(new, self.param_groups, groups, state)
-        self.state = binding.state
-        roster.waiting = [p for p in roster.seats if p not in new.state]
+        # An empty state is measured anew at the first step.
+        self.state, binding.is_stale = binding.state, not state
+        held = {p for group in groups for p in group["params"]}
+        self._frozen.waiting = [p for p in self._frozen.places if p not in held]
         for tensor, value in rates:
             tensor.detach().fill_(value)
         for hook in self._hooks_after_load():
@@ -240,31 +257,30 @@ class BlockOptimizer(_torch.Optimizer):
                 "This optimizer holds one process's share of the state, so a copy would lack the "
                 "others. Save it with torch.distributed.checkpoint."
             )
-        clocks = [{key: kind(x[key]) for key, kind in CLOCK.items()} for x in self.param_groups]
         return {
             "defaults": self.defaults,
             "state": {p: dict(state) for p, state in self.state.items()},
-            "param_groups": [{**x, **y} for x, y in zip(self.param_groups, clocks, strict=True)],
-            "_defaults": (self.rule.name, *self._binding.defaults[1:]),
+            "param_groups": [*map(_with_plain_counters, self.param_groups)],
+            "_defaults": (self.rule.name, *self._defaults[1:4]),
             "_compile": self._binding.compile,
-            "_roster": vars(self._roster),
+            "_frozen": [*vars(self._frozen).values()],
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        state = upgraded_pickle(state)
         groups, (_, matrix, *rest) = state["param_groups"], state["_defaults"]
-        if "_calls" in state:  # before format 4
-            counts = {"calls": state["_calls"], "skipped": state["_skipped"]}
-            travel = getattr(state.get("_annealing"), "_travel", {})
-            counts["travel"] = [travel.get(index, 0.0) for index in range(len(groups))]
-            groups = saved_state.upgraded_groups(groups, counts)
-        groups, tensors = saved_state.in_eigenbases(groups, state["state"])
-        matrix = {key: matrix.get(key, groups[0].get(key)) for key in self.rule.options.declared()}
-        self._binding = Binding(Defaults(self.rule, matrix, *rest), state["_compile"])
-        self._roster, self._homeless = Roster(**state.get("_roster", {})), []
+        matrix = {
+            key: matrix.get(key, groups[0].get(key)) for key in self.rule.options_type.declared()
+        }
+        self._defaults = Defaults(self.rule, matrix, *rest)
+        self._binding = Binding(self._defaults.subgroups, state["_compile"])
+        self._frozen, self._unplaced = Frozen(*state["_frozen"]), []
+        groups = [self._binding.watch(group) for group in groups]
+        tensors = defaultdict(dict, state["state"])
         super().__setstate__(
-            {
-                "defaults": state["defaults"],
-                "state": defaultdict(dict, tensors),
-                "param_groups": [self._binding.watch(group) for group in groups],
-            }
+            {"defaults": state["defaults"], "state": tensors, "param_groups": groups}
         )
+
+
+def _with_plain_counters(group: Group) -> Group:
+    return {**group, **{key: kind(group[key]) for key, kind in COUNTERS.items()}}

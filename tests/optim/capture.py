@@ -6,8 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from mlip_muon.optim import binding
-from mlip_muon.optim.engine import stepper
+from mlip_muon.optim.engine import binding, stepper
 
 
 class Tape(TorchDispatchMode):

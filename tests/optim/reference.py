@@ -62,6 +62,13 @@ def assert_same(a, b):
     torch.testing.assert_close(a, b, rtol=0, atol=0)
 
 
+def assert_similar_change(found, expected, share):
+    """Of each weight since the zoo was made. Steps are far smaller than the weights."""
+    for name, start in weights(zoo()).items():
+        change = expected[name].cpu() - start
+        assert (found[name].cpu() - start - change).norm() <= share * change.norm(), name
+
+
 def through_a_file(state):
     file = io.BytesIO()
     torch.save(state, file)

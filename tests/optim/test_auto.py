@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from mlip_muon import SOAP, Auto, Muon, param_groups
-from mlip_muon.optim.rules.recipes import RECIPES
+from mlip_muon.optim.rules.auto.recipes import RECIPES
 from tests.optim.reference import assert_same, run, set_gradients, weights, zoo
 
 PROBES = torch.randn(512, 8, generator=torch.Generator().manual_seed(9))

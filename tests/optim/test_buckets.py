@@ -12,6 +12,7 @@ from mlip_muon.nn import EdgeMLP, IrrepsLinear
 from mlip_muon.nn.linear import ElementLinear
 from mlip_muon.optim.engine import buckets, clustering
 from mlip_muon.optim.engine.flat import Flat
+from mlip_muon.optim.rules import eigenbasis
 from mlip_muon.optim.structure.blocks import matrices
 from mlip_muon.optim.structure.tiles import tiles
 from tests.optim.reference import Count, assert_same, run
@@ -37,7 +38,7 @@ def test_gathering_and_scattering_lose_nothing(widths, unit, odd, tiled):
     parts = [[y for x in matrices(e.blocks) for y in tiles(x, (32, 16))] for e in plan]
     parts = parts if tiled else [matrices(entry.blocks) for entry in plan]
     places = Flat([entry.shape for entry in plan], parts)
-    layout = buckets.Buckets(parts, places, torch.device("cpu"))
+    layout = buckets.Buckets(places, torch.device("cpu"), lambda size: None, by_element=False)
     assert odd or places.lanes[-1].run >= (min(unit, 16) if tiled else unit)
     flat = torch.zeros(places.size)
     for view, p in zip(places.views(flat), params, strict=True):
@@ -47,16 +48,17 @@ def test_gathering_and_scattering_lose_nothing(widths, unit, odd, tiled):
         for member in bucket.members:
             blocks = params[member.parameter][member.matrix.positions()]
             blocks = blocks.mT if blocks.shape[1] > blocks.shape[2] else blocks
-            assert_same(batch[member.rows, : member.size[0], : member.size[1]], blocks)
-    layout.scatter(batches, back)
+            assert_same(batch[member.rows, 0, : member.size[0], : member.size[1]], blocks)
+    layout.scatter(batches, torch.ones(sum(map(len, batches))), back)
     assert_same(back, flat)
     assert sum(batch.count_nonzero() for batch in batches) == flat.count_nonzero()
     sparse = flat * (torch.rand(len(flat)) < 0.01)
-    expected = [batch.ne(0).any((1, 2), keepdim=True) for batch in layout.gather(sparse)]
+    expected = [batch.ne(0).any((1, 2, 3)).float() for batch in layout.gather(sparse)]
     assert_same(layout.is_nonzero(sparse), torch.cat(expected))
 
 
-def test_an_odd_block_shortens_only_its_own_runs_and_nothing_is_added_atomically():
+def test_an_odd_block_shortens_only_its_own_runs_and_nothing_is_added_atomically(monkeypatch):
+    monkeypatch.setattr(eigenbasis, "HOUSEHOLDER", ())  # as on a GPU
     model = nn.ModuleList([nn.Linear(33, 65), nn.Linear(128, 128), nn.Linear(32, 64)])
     optimizer = SOAP(model)
     run(model, optimizer, [0])

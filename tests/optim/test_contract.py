@@ -11,9 +11,11 @@ from torch.optim import lr_scheduler
 
 from mlip_muon import param_groups
 from mlip_muon.nn import IrrepsLinear
+from mlip_muon.optim import _torch
 from tests.optim.reference import (
     Count,
     assert_same,
+    assert_similar_change,
     run,
     set_gradients,
     snapshot,
@@ -151,13 +153,13 @@ def test_the_caller_can_skip(make, skip):
 
 @pytest.mark.parametrize("compile", [False, True])
 def test_resuming_equals_not_stopping(make, compile):
-    model = zoo()
+    model = zoo(torch.float64)  # as in the next test, which then finds its kernels in the cache
     optimizer = make(model, compile=compile)
     run(model, optimizer, range(4))
     saved = through_a_file({"model": model.state_dict(), "optimizer": optimizer.state_dict()})
     run(model, optimizer, range(4, 9))
 
-    other = zoo()
+    other = zoo(torch.float64)
     resumed = make(other, lr=0.5, compile=compile)
     run(other, resumed, [99])  # its buffers exist, and must be overwritten where they are
     places = [x.data_ptr() for p in other.parameters() for x in resumed.state[p].values()]
@@ -169,7 +171,7 @@ def test_resuming_equals_not_stopping(make, compile):
 
 
 def test_one_graph_serves_every_rate_and_equals_eager(make):
-    models = zoo(), zoo()
+    models = zoo(torch.float64), zoo(torch.float64)
     counters.clear()
     for model, compile in zip(models, [False, True], strict=True):
         optimizer = make(model, compile=compile)
@@ -181,7 +183,7 @@ def test_one_graph_serves_every_rate_and_equals_eager(make):
             optimizer.step(skip=seed == 5)
             scheduler.step()
     assert counters["stats"]["unique_graphs"] == 1
-    torch.testing.assert_close(*map(weights, models), atol=5e-3, rtol=0)
+    assert_similar_change(*map(weights, models), 1e-6)
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
@@ -396,6 +398,23 @@ def test_reduced_precision_of_products_does_not_reach_the_step(make):
     finally:
         torch.backends.mkldnn.matmul.fp32_precision = before
     assert_same(weights(model), weights(other))
+
+
+@pytest.mark.parametrize("is_inherited", [True, False])
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_precision_stays_at_the_level_where_it_was_set(is_inherited, device):
+    """NequIP's `TF32Scheduler` turns TF32 on and off at the top."""
+    products = torch.backends.cuda.matmul if device == "cuda" else torch.backends.mkldnn.matmul
+    where, before = torch.backends if is_inherited else products, products.fp32_precision
+    try:
+        products.fp32_precision, where.fp32_precision = "none", "tf32"
+        with _torch.full_precision(torch.device(device)):
+            assert products.fp32_precision == "ieee"
+        assert products.fp32_precision == "tf32"
+        torch.backends.fp32_precision = "ieee"
+        assert products.fp32_precision == ("tf32" if where is products else "ieee")
+    finally:
+        torch.backends.fp32_precision, products.fp32_precision = "none", before
 
 
 def test_add_param_group(make):

@@ -268,6 +268,9 @@ def test_a_dropped_optimizer_frees_its_state_at_once(make):
 
 
 def test_the_arguments_are_the_options():
+    for cls in Muon, SOAP:
+        defaults = {key: x.default for key, x in inspect.signature(cls).parameters.items()}
+        assert cls.rule.options_type.defaults().items() <= defaults.items()
     arguments = inspect.signature(SOAP).parameters
     assert list(arguments)[:3] == ["params", "lr", "anneal"] and arguments["power"].default == 0.65
     assert "max_side: The longest side" in SOAP.__doc__

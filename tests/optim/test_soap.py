@@ -141,9 +141,10 @@ def test_a_refresh_equals_householders_qr_at_any_rank(dtype, error, rank):
     assert is_sound.all() and (overlap.abs() - torch.eye(128)).abs().max() < 10 * error
 
 
-def test_a_refresh_that_fails_keeps_the_basis():
+def test_a_refresh_that_fails_keeps_the_basis(monkeypatch):
+    monkeypatch.setattr(eigenbasis, "HOUSEHOLDER", ())
     basis = torch.eye(2).repeat(2, 1, 1)
     covariance = torch.tensor([[[1, 0], [0, -eigenbasis.SHIFT]], [[2, 1], [1, 2]]])
-    found, _ = eigenbasis.iterate(covariance, basis, basis, 1)
+    found, _ = eigenbasis.iterate(covariance, basis, 1)
     assert_same(found[0], basis[0])
     assert found[1, 1, 0] == pytest.approx(5**-0.5, rel=1e-4)

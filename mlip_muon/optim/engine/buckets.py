@@ -28,17 +28,17 @@ class Member(NamedTuple):
         return min(self.matrix.shape[1:]), max(self.matrix.shape[1:]), self.elements
 
     @property
-    def is_turned(self) -> bool:
+    def is_transposed(self) -> bool:
         """Whether, with its short side first, its columns are contiguous."""
         _, inputs, outputs = self.matrix.shape
         return (inputs > outputs) != self.matrix.pieces[0].runs_along_inputs()
 
 
 class Segment(NamedTuple):
-    """Members that move alike. A turned one moves as it lies in memory, and is then transposed."""
+    """Members that move alike. A transposed one moves as it lies in memory, and is then flipped."""
 
     lane: int
-    is_turned: bool
+    is_transposed: bool
     shape: Shape  # as it lies in memory
     spare: int  # entries of the bucket's side that are past the last whole run
     rows: slice
@@ -46,38 +46,26 @@ class Segment(NamedTuple):
 
     def within(self, batch: Tensor) -> Tensor:
         part = batch if self.shape[0] == batch.shape[0] else batch[self.rows]
-        part = part.mT if self.is_turned else part
+        part = part.mT if self.is_transposed else part
         return part.narrow(2, 0, self.shape[2]) if self.spare else part
 
 
 class Bucket(NamedTuple):
-    shape: Shape
+    shape: tuple[int, int, int, int]  # count, elements, rows, cols
     segments: list[Segment]
-
-    @property
-    def elements(self) -> int:
-        return self.segments[0].members[0].elements
-
-    @property
-    def members(self) -> list[Member]:
-        return [member for segment in self.segments for member in segment.members]
+    members: list[Member]
 
 
 class Buckets:
     """Blocks share a bucket only if `kind` says the same of their sizes."""
 
     def __init__(
-        self,
-        parts: Sequence[Sequence[Matrix]],
-        flat: Flat,
-        device: torch.device,
-        kind: Callable[[Size], object] = lambda size: None,
-        by_element: bool = False,
+        self, flat: Flat, device: torch.device, kind: Callable[[Size], object], by_element: bool
     ) -> None:
         self.flat = flat
         found = [
             Member(k, order, matrix, matrix.shape[0] if by_element else 1)
-            for k, its in enumerate(parts)
+            for k, its in enumerate(flat.parts)
             for order, matrix in enumerate(its)
         ]
         counts: Counter[Size] = Counter()
@@ -87,12 +75,12 @@ class Buckets:
             self._bucket([member for member in found if member.size in sizes])
             for sizes in cluster(counts, costs_on(device), lambda size: (size[2], kind(size)))
         ]
-        self.counts = [bucket.shape[0] for bucket in self.buckets]
+        self.members = [member for bucket in self.buckets for member in bucket.members]
         segments = [segment for bucket in self.buckets for segment in bucket.segments]
 
         # For each lane: the runs that its segments read, the way back, and the segments' sizes.
         self.sources, self.targets, self.sizes, offsets = [], [], [], [0]
-        for index, lane in enumerate(flat.lanes):
+        for index, lane in enumerate(flat.lanes if found else ()):
             own = [segment for segment in segments if segment.lane == index]
             sources = torch.cat([self._sources(segment) for segment in own])
             targets = sources.new_empty((lane.stop - lane.start) // lane.run)
@@ -109,11 +97,11 @@ class Buckets:
             runs, first = rows * cols // flat.lanes[segment.lane].run, offsets[segment.lane]
             bounds += [(first + k * runs, first + (k + 1) * runs) for k in range(count)]
             offsets[segment.lane] += count * runs
-        self.bounds = torch.tensor(bounds, device="cpu").T.flatten().to(device)
+        self.bounds = torch.tensor(bounds, device="cpu").t().flatten().to(device)
 
     def _bucket(self, members: list[Member]) -> Bucket:
         def way(member: Member) -> tuple[int, bool]:
-            return self.flat.lane_of[member.parameter], member.is_turned
+            return self.flat.lane_of[member.parameter], member.is_transposed
 
         members = sorted(members, key=way)
         ends = list(accumulate(member.matrix.shape[0] for member in members))
@@ -122,15 +110,16 @@ class Buckets:
             for member, end in zip(members, ends, strict=True)
         ]
         size, segments = bound([member.size for member in members]), []
-        for (lane, is_turned), group in groupby(members, way):
-            own, (height, width) = list(group), size[::-1] if is_turned else size
-            rows, spare = slice(own[0].rows.start, own[-1].rows.stop), width % self._run(lane)
+        for (lane, is_transposed), group in groupby(members, way):
+            own, (height, width) = list(group), size[::-1] if is_transposed else size
+            rows, spare = (
+                slice(own[0].rows.start, own[-1].rows.stop),
+                width % self.flat.lanes[lane].run,
+            )
             shape = rows.stop - rows.start, height, width - spare
-            segments.append(Segment(lane, is_turned, shape, spare, rows, own))
-        return Bucket((ends[-1], size[0], size[1]), segments)
-
-    def _run(self, lane: int) -> int:
-        return self.flat.lanes[lane].run
+            segments.append(Segment(lane, is_transposed, shape, spare, rows, own))
+        elements = members[0].elements
+        return Bucket((ends[-1] // elements, elements, size[0], size[1]), segments, members)
 
     def _sources(self, segment: Segment) -> Tensor:
         """Which of its lane's runs each run of the segment is. Padding reads the last."""
@@ -139,7 +128,9 @@ class Buckets:
         sources = torch.full(segment.shape, zeros, device="cpu")
         for member in segment.members:
             local = member.matrix.positions()
-            local = local.mT if (local.shape[1] > local.shape[2]) != segment.is_turned else local
+            local = (
+                local.mT if (local.shape[1] > local.shape[2]) != segment.is_transposed else local
+            )
             start = self.flat.starts[member.parameter] - lane.start
             first, (count, rows, cols) = member.rows.start - segment.rows.start, local.shape
             sources[first : first + count, :rows, :cols] = torch.where(
@@ -148,17 +139,16 @@ class Buckets:
         return sources.flatten()[:: lane.run] // lane.run
 
     def is_nonzero(self, vector: Tensor) -> Tensor:
-        """[blocks, 1, 1], in the order of the buckets. A running count needs no atomic adds."""
+        """A running count needs no atomic adds."""
         flags = [
             lane.runs(vector).abs().sum(1).index_select(0, sources)
             for lane, sources in zip(self.flat.lanes, self.sources, strict=True)
         ]
         counts = torch.cat([vector[-1:], *flags]).bool().cumsum(0)
-        before, after = counts.index_select(0, self.bounds).view(2, -1, 1, 1).unbind()
-        return after > before
+        before, after = counts.index_select(0, self.bounds).view(2, -1).unbind()
+        return (after > before).to(vector.dtype)
 
     def gather(self, vector: Tensor) -> list[Tensor]:
-        """One new [count, rows, cols] for each bucket."""
         moved = [
             iter(lane.runs(vector).index_select(0, sources).split_with_sizes(sizes))
             for lane, sources, sizes in zip(self.flat.lanes, self.sources, self.sizes, strict=True)
@@ -169,26 +159,24 @@ class Buckets:
             for segment in bucket.segments:
                 part = next(moved[segment.lane]).view(segment.shape)
                 part = torch.nn.functional.pad(part, (0, segment.spare)) if segment.spare else part
-                parts.append(part.mT if segment.is_turned else part)
-            batches.append(_joined(parts))
+                parts.append(part.mT if segment.is_transposed else part)
+            batches.append(_joined(parts).view(bucket.shape))
         return batches
 
-    def scatter(self, batches: Sequence[Tensor], vector: Tensor) -> None:
-        """Write one [count, rows, cols] for each bucket into the vector."""
+    def split(self, numbers: Tensor) -> list[Tensor]:
+        shapes = [(*numbers.shape[:-1], *bucket.shape[:2], 1, 1) for bucket in self.buckets]
+        parts = numbers.split_with_sizes([shape[-4] * shape[-3] for shape in shapes], -1)
+        return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+    def scatter(self, batches: Sequence[Tensor], factors: Tensor, vector: Tensor) -> None:
         parts: list[list[Tensor]] = [[] for _ in self.flat.lanes]
-        for batch, bucket in zip(batches, self.buckets, strict=True):
+        for batch, factor, bucket in zip(batches, self.split(factors), self.buckets, strict=True):
+            scaled = batch.mul_(factor).flatten(0, 1)
             for segment in bucket.segments:
-                parts[segment.lane].append(
-                    segment.within(batch).reshape(-1, self._run(segment.lane))
-                )
+                run = self.flat.lanes[segment.lane].run
+                parts[segment.lane].append(segment.within(scaled).reshape(-1, run))
         for lane, own, targets in zip(self.flat.lanes, parts, self.targets, strict=True):
             torch.index_select(_joined(own), 0, targets, out=lane.runs(vector)[:-1])
-
-    def per_block(self, value: Callable[[Member], float], like: Tensor) -> Tensor:
-        """[blocks, 1, 1], in the order of the buckets."""
-        members = [member for bucket in self.buckets for member in bucket.members]
-        values = [x for member in members for x in [value(member)] * member.matrix.shape[0]]
-        return torch.tensor(values, dtype=like.dtype, device="cpu").view(-1, 1, 1).to(like.device)
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from mlip_muon.optim.structure.blocks import Matrix
 
 LONGEST_RUN = 32
-WORTH_A_LANE = 8192  # moves that a second lane must save to pay for its calls
+WORTH_A_LANE = 8192  # moves that another lane must save to pay for its calls
 
 
 class Lane(NamedTuple):
@@ -26,13 +26,13 @@ class Lane(NamedTuple):
 
 class Flat:
     """Runs move many times as fast as single entries. So that a block of odd width does not
-    shorten the runs of all, the parameters that have one lie in a second lane.
+    shorten the runs of all, the parameters that have one lie in another lane.
     """
 
     def __init__(
         self, shapes: Sequence[tuple[int, ...]], parts: Sequence[Sequence[Matrix]]
     ) -> None:
-        self.shapes = shapes
+        self.shapes, self.parts = shapes, parts
         sizes = [math.prod(shape) for shape in self.shapes]
         own_runs = [
             math.gcd(LONGEST_RUN, size, *(matrix.run() for matrix in its))

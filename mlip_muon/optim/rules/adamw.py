@@ -2,9 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
-import torch
 from torch import Tensor
 
 from mlip_muon.optim import _torch
@@ -15,72 +14,40 @@ from mlip_muon.optim.rules.options import (
     Options,
     Range,
     are,
-    lr_ratio,
     option,
+    rate,
 )
-from mlip_muon.optim.rules.rule import Rule, Stage
+from mlip_muon.optim.rules.rule import Blocks, Rule, Step
 
 BETAS = Range(lambda v: are(v, 2, FRACTION.accepts), f"two numbers, each {FRACTION.description}")
 
 
 @dataclass(frozen=True)
 class AdamWOptions(Options):
-    lr_ratio: float = lr_ratio(0.3)
-    betas: tuple[float, float] = option((0.9, 0.99), BETAS, "The past's shares.", scheduled=True)
-    eps: float = option(1e-8, POSITIVE, "Added to the root of the second moment.", scheduled=True)
-    amsgrad: bool = option(False, FLAG, "Whether to divide by the largest second moment so far.")
+    lr_ratio: float = rate(0.3)
+    betas: tuple[float, float] = option((0.9, 0.99), BETAS, on_host=True)
+    eps: float = option(1e-8, POSITIVE, on_host=True)
+    amsgrad: bool = option(False, FLAG)
 
     @classmethod
     def read(cls, values: Mapping[str, Any]) -> Self:
         """OneCycleLR and CyclicLR write `momentum` into every group."""
-        first, second = values["betas"]
-        return super().read({**values, "betas": (float(values.get("momentum", first)), second)})
+        first, other = values["betas"]
+        return super().read({**values, "betas": (float(values.get("momentum", first)), other)})
 
 
-class State(NamedTuple):
-    """Of one parameter, or with a list in each field, of several."""
+class AdamW(Rule[AdamWOptions]):
+    name, options_type = "adamw", AdamWOptions
 
-    step: Any
-    exp_avg: Any
-    exp_avg_sq: Any
-    max_exp_avg_sq: Any
+    def __init__(self, blocks: Blocks, weights: Tensor, options: AdamWOptions) -> None:
+        super().__init__(blocks, weights, options)
+        self.steps = blocks.parameter_state("step")
+        keys = ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 2 + options.amsgrad]
+        moments = [blocks.views(blocks.entry_state(key)) for key in keys]
+        self._state = *[*moments, []][:3], self.steps.unbind()
 
-
-def init(weights: Tensor, options: AdamWOptions) -> State:
-    step = weights.new_zeros((), dtype=torch.float32)
-    largest = torch.zeros_like(weights) if options.amsgrad else None
-    return State(step, torch.zeros_like(weights), torch.zeros_like(weights), largest)
-
-
-def update(
-    weights: list[Tensor],
-    grads: list[Tensor],
-    state: State,
-    taken: Tensor,
-    refused: Tensor,
-    rate: Any,
-    decay: float,
-    options: AdamWOptions,
-) -> tuple[list[Tensor], State]:
-    """`taken` and `refused` are float32 scalars, of which one is 1 and the other 0."""
-    _torch.add_all(state.step, taken, alpha=1.0)
-    _torch.fused_adamw(
-        weights,
-        grads,
-        state.exp_avg,
-        state.exp_avg_sq,
-        state.max_exp_avg_sq if options.amsgrad else [],
-        state.step,
-        lr=rate,
-        beta1=options.betas[0],
-        beta2=options.betas[1],
-        weight_decay=decay,
-        eps=options.eps,
-        amsgrad=options.amsgrad,
-        maximize=False,
-        found_inf=refused,
-    )
-    return weights, state
-
-
-ADAMW = Rule("adamw", AdamWOptions, fused=Stage(update, init))
+    def update(self, grad: Tensor, step: Step) -> None:
+        self.steps.add_(step.taken)
+        _torch.adam_update(
+            self.blocks.views(grad), self._state, (1 - step.taken).float(), self.options
+        )

@@ -1,6 +1,6 @@
-"""Follow the eigenvectors of a batch of slowly changing covariances."""
+"""Follow the eigenvectors of the covariances of a batch's rows and columns."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,78 +10,97 @@ SHIFT = 1e-5  # of the largest eigenvalue; it keeps vectors that no gradient has
 HOUSEHOLDER = ("cpu",)  # where that QR is faster than the one of `orthonormalize`
 
 
-def start(batch: Tensor, axis: int, longest: int) -> tuple[Tensor | None, Tensor | None]:
-    """The covariance and the basis of one side of each block. A side that is too long has none."""
-    size = batch.shape[axis]
-    if size > longest:
-        return None, None
-    covariance = batch.new_zeros(len(batch), size, size)
-    return covariance, covariance + torch.eye(size, dtype=batch.dtype, device=batch.device)
+class State(NamedTuple):
+    """A side that is not rotated has no covariance and no basis."""
+
+    exp_avg_sq: Tensor  # [count, rows, cols], in the bases
+    left_covariance: Tensor | None  # [count, rows, rows]
+    left_basis: Tensor | None
+    right_covariance: Tensor | None  # [count, cols, cols]
+    right_basis: Tensor | None
+    momentum: Tensor | None = None  # [count, elements, rows, cols], if it is kept in the bases
+
+    def sides(self) -> list[tuple[int, Tensor, Tensor]]:
+        """The axis, the covariance and the basis of each side that is rotated."""
+        both = (1, *self[1:3]), (2, *self[3:5])
+        return [(axis, x, basis) for axis, x, basis in both if x is not None and basis is not None]
+
+
+def init(batch: Tensor, rotated: range) -> State:
+    """With a basis for each side whose length is in that range."""
+    count, _, rows, cols = batch.shape
+    sides: list[Tensor | None] = []
+    for size in rows, cols:
+        zeros = batch.new_zeros(count, size, size) if size in rotated else None
+        sides += zeros, None if zeros is None else zeros + _identity(zeros)
+    return State(batch.new_zeros(count, rows, cols), *sides)
+
+
+def _identity(like: Tensor) -> Tensor:
+    return torch.eye(like.shape[-1], dtype=like.dtype, device=like.device)
 
 
 def rotate(x: Tensor, left: Tensor | None, right: Tensor | None) -> Tensor:
-    x = x if left is None else torch.bmm(left.mT, x)
-    return x if right is None else torch.bmm(x, right)
+    """leftᵀ x right, of [count, rows, ..., cols]. Either side is one product for all between."""
+    x = x if left is None else torch.bmm(left.mT, x.flatten(2)).view(x.shape)
+    return x if right is None else torch.bmm(x.flatten(1, -2), right).view(x.shape)
 
 
 def rotate_back(x: Tensor, left: Tensor | None, right: Tensor | None) -> Tensor:
-    x = x if left is None else torch.bmm(left, x)
-    return x if right is None else torch.bmm(x, right.mT)
+    return rotate(x, None if left is None else left.mT, None if right is None else right.mT)
 
 
-def refresh(state: Any, options: Any) -> Any:
-    """For a state with `second`, and a `covariance` and a `basis` on its `left` and `right`."""
-    second, left, right = state.second, state.left_basis, state.right_basis
-    if left is not None:
-        left, second = iterate(state.left_covariance, left, second, 1)
-    if right is not None:
-        right, second = iterate(state.right_covariance, right, second, 2)
-    return state._replace(second=second, left_basis=left, right_basis=right)
+def iterate(covariance: Tensor, exp_avg_sq: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """One step of orthogonal iteration, on a covariance as its present basis sees it.
 
-
-def iterate(covariance: Tensor, basis: Tensor, second: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-    """One step of orthogonal iteration: the next basis, and `second` in its order along `axis`."""
-    product = torch.bmm(covariance, basis)
-    order, peak, second = _sorted((basis * product).sum(1), second, axis)
-    columns = order.unsqueeze(1).expand_as(basis)
-    found, is_sound = orthonormalize(product.div_(peak).add_(basis, alpha=SHIFT).gather(2, columns))
-    return torch.where(is_sound, found, basis.gather(2, columns)), second
-
-
-def turn(covariance: Tensor, second: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-    """The same, for a covariance that is kept in its basis. The result is in that basis too."""
-    order, peak, second = _sorted(covariance.diagonal(dim1=1, dim2=2), second, axis)
-    shifted = covariance / peak
+    It gives the rotation to the next basis, and `exp_avg_sq` in the order of that along `axis`.
+    """
+    # Padding has eigenvalue 0 and starts last: a stable sort keeps it from mixing in.
+    values = covariance.diagonal(dim1=1, dim2=2).clamp(min=0)
+    order = values.argsort(dim=1, descending=True, stable=True)
+    exp_avg_sq = exp_avg_sq.gather(axis, order.unsqueeze(3 - axis).expand_as(exp_avg_sq))
+    shifted = covariance / (values.amax(1).view(-1, 1, 1) + TINY)
     shifted.diagonal(dim1=1, dim2=2).add_(SHIFT)
     # It is symmetric, and whole rows move faster than columns.
-    shifted = shifted.gather(1, order.unsqueeze(2).expand_as(shifted)).mT
+    rows = order.unsqueeze(2).expand_as(shifted)
+    shifted = shifted.gather(1, rows).mT
     if shifted.device.type in HOUSEHOLDER:
-        return torch.linalg.qr(shifted).Q, second
+        return torch.linalg.qr(shifted).Q, exp_avg_sq
     found, is_sound = orthonormalize(shifted)
-    unturned = torch.zeros_like(found).scatter_(1, order.unsqueeze(1), 1.0)
-    return torch.where(is_sound, found, unturned), second
-
-
-def _sorted(values: Tensor, second: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The order of the eigenvalues, the largest as [count, 1, 1], and `second` in that order."""
-    # Padding has eigenvalue 0 and starts last: a stable sort keeps it from mixing in.
-    values = values.clamp(min=0)
-    order = values.argsort(dim=1, descending=True, stable=True)
-    second = second.gather(axis, order.unsqueeze(3 - axis).expand_as(second))
-    return order, values.amax(1).view(-1, 1, 1) + TINY, second
+    permutation = _identity(found).expand_as(found).gather(1, rows).mT
+    return torch.where(is_sound, found, permutation), exp_avg_sq
 
 
 def orthonormalize(x: Tensor) -> tuple[Tensor, Tensor]:
     """Q of each [count, n, n] = QR, and as [count, 1, 1] whether its columns were independent.
 
     CUDA runs `torch.linalg.qr` on one matrix at a time, but batches Cholesky's factorization.
-    That squares the condition number, which the shift bounds. So float64 leaves the precision of
-    float32, and a second pass gives its own. Columns need no scaling: the factor absorbs it.
+    That squares the condition number, so it takes float64, and a second pass to mend the first.
+    Columns need no scaling: the factor absorbs it.
     """
     q = x.double()
-    for _ in range(2 if x.dtype == torch.float64 else 1):
+    for _ in range(2):
         lower, failed = torch.linalg.cholesky_ex(torch.bmm(q.mT, q))
         q = torch.linalg.solve_triangular(lower, q.mT, upper=False).mT
     q = q.to(x.dtype)
     stretch = (q * q).sum(1).log_().abs_().amax(1).add_(failed)  # 0 if all went well
-    return q, (stretch < 1e-2).view(-1, 1, 1)
+    return q, (stretch < 1e-4).view(-1, 1, 1)
+
+
+def refreshed(state: State) -> State:
+    """The next bases. A state with a momentum keeps that, and its covariances, in the bases."""
+    exp_avg_sq, momentum = state.exp_avg_sq, state.momentum
+    sides: list[Tensor | None] = [None] * 4
+    rotations: list[Tensor | None] = [None, None]
+    for axis, covariance, basis in state.sides():
+        seen = rotate(covariance, basis, basis) if momentum is None else covariance
+        rotation, exp_avg_sq = iterate(seen, exp_avg_sq, axis)
+        covariance = covariance if momentum is None else rotate(covariance, rotation, rotation)
+        # Rounding would add up over a long run. A Newton–Schulz step takes it out.
+        basis = torch.bmm(basis, rotation)
+        basis = torch.baddbmm(basis, basis, torch.bmm(basis.mT, basis), beta=1.5, alpha=-0.5)
+        sides[2 * axis - 2 : 2 * axis] = covariance, basis
+        rotations[axis - 1] = rotation
+    if momentum is not None:
+        momentum = rotate(momentum.transpose(1, 2), *rotations).transpose(1, 2)
+    return State._make([exp_avg_sq, *sides, momentum])

@@ -2,22 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mlip_muon.optim.rules import newton_schulz
-from mlip_muon.optim.rules.options import (
-    FLAG,
-    FRACTION,
-    SHARE,
-    decay,
-    one_of,
-    option,
-    rate,
-)
-from mlip_muon.optim.rules.rule import NoState, Rule, Stage, Step
+from mlip_muon.optim.rules.newton_schulz import Iteration, polar_factor
+from mlip_muon.optim.rules.options import FLAG, FRACTION, SHARE, one_of, option, rate
+from mlip_muon.optim.rules.rule import Blocks, Rule, Step
 
 # The factor on an orthogonal update, from the inputs and outputs of the map, however it is stored.
 SCALES: dict[str, Callable[[int, int], float]] = {
@@ -30,14 +21,14 @@ SCALES: dict[str, Callable[[int, int], float]] = {
 
 
 @dataclass(frozen=True)
-class MuonOptions(newton_schulz.Iteration):
-    lr: float = rate(0.1, "The learning rate. The default suits weights of size 1, as e3nn's are.")
-    weight_decay: float = decay()
-    momentum: Tensor = option(0.95, FRACTION, "The past's share in the momentum.", scheduled=True)
-    nesterov: bool = option(True, FLAG, "Whether the update looks one step ahead.")
-    average: bool = option(True, FLAG, "Momentum as a moving average, or else as a classical sum.")
-    dampening: float = option(0.0, SHARE, "The gradient's share that a classical sum leaves out.")
-    scale: str = option("adam", one_of(SCALES), "The factor for a block's shape.")
+class MuonOptions(Iteration):
+    lr: float = rate(0.1)
+    weight_decay: float = rate(0.0)
+    momentum: Tensor = option(0.95, FRACTION, scheduled=True)
+    nesterov: bool = option(True, FLAG)
+    average: bool = option(True, FLAG)
+    dampening: float = option(0.0, SHARE)
+    scale: str = option("adam", one_of(SCALES))
 
     def conflict(self) -> tuple[str, str] | None:
         if self.dampening and self.average:
@@ -45,37 +36,28 @@ class MuonOptions(newton_schulz.Iteration):
         return None
 
 
-class Momentum(NamedTuple):
-    momentum_buffer: Tensor
+class Muon(Rule[MuonOptions]):
+    name, options_type = "muon", MuonOptions
 
+    def __init__(self, blocks: Blocks, weights: Tensor, options: MuonOptions) -> None:
+        super().__init__(blocks, weights, options)
+        self.velocity = blocks.entry_state("momentum_buffer")
+        self.scales = blocks.by_shape(SCALES[options.scale])
+        self.norms = self.scales * blocks.by_shape(min).sqrt()
 
-def at_rest(weights: Tensor, options: Any) -> Momentum:
-    return Momentum(torch.zeros_like(weights))
+    def update(self, grad: Tensor, step: Step) -> None:
+        # An element that the batch lacks has a zero block. Its fading momentum, once normalised,
+        # would go on taking steps of full size.
+        factors = self.scales * self.blocks.is_nonzero(grad)
+        batches = self.blocks.gather(self._momentum(grad, step))
+        polar = [polar_factor(x.squeeze(1), self.options).to(x.dtype).view_as(x) for x in batches]
+        self.blocks.scatter(polar, factors, grad)
 
-
-def accumulate(
-    grad: Tensor, state: Momentum, step: Step, options: MuonOptions
-) -> tuple[tuple[Tensor], Momentum]:
-    """In place, since these passes over all weights are bound by memory."""
-    velocity, momentum = state.momentum_buffer, options.momentum
-    if options.average:
-        velocity.lerp_(grad, step.active * (1 - momentum))
-        return (grad.lerp_(velocity, momentum) if options.nesterov else velocity,), state
-    velocity.mul_(torch.where(step.active > 0, momentum, 1)).add_(grad, alpha=1 - options.dampening)
-    return (grad.addcmul_(velocity, momentum) if options.nesterov else velocity,), state
-
-
-def direction(
-    ahead: Tensor, state: NoState, step: Step, options: MuonOptions
-) -> tuple[Tensor, NoState]:
-    return newton_schulz.polar_factor(ahead, options), state
-
-
-MUON = Rule(
-    "muon",
-    MuonOptions,
-    entries=Stage(accumulate, at_rest),
-    blocks=Stage(direction),
-    scale=lambda inputs, outputs, options: SCALES[options.scale](inputs, outputs),
-    length=lambda inputs, outputs: min(inputs, outputs) ** 0.5,
-)
+    def _momentum(self, grad: Tensor, step: Step) -> Tensor:
+        velocity, options, momentum = self.velocity, self.options, self.options.momentum
+        if options.average:
+            velocity.lerp_(grad, step.taken * (1 - momentum))
+            return grad.lerp_(velocity, momentum) if options.nesterov else velocity
+        velocity.mul_(torch.where(step.taken > 0, momentum, 1))
+        velocity.add_(grad, alpha=1 - options.dampening)
+        return grad.addcmul_(velocity, momentum) if options.nesterov else velocity

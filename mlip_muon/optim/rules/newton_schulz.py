@@ -47,9 +47,9 @@ _QUINTICS = Range(_are_coefficients, f"{', '.join(COEFFICIENTS)}, (a, b, c) or a
 
 @dataclass(frozen=True)
 class Iteration(Options):
-    ns_steps: int = option(5, _STEPS, "Newton–Schulz steps.")
-    coefficients: Any = option("polar_express", _QUINTICS, "Of the steps. The last repeats.")
-    precision: str = option("auto", one_of(PRECISIONS), "Of the matrix products.")
+    ns_steps: int = option(5, _STEPS)
+    coefficients: Any = option("polar_express", _QUINTICS)
+    precision: str = option("auto", one_of(PRECISIONS))
 
 
 def orthogonalize(

@@ -38,13 +38,14 @@ COUNT = Range(lambda v: type(v) is int and v >= 1, "a whole number, 1 or more")
 
 
 class Option(NamedTuple):
-    """A `scheduled` option may change at every step, so a rule gets it as a scalar tensor."""
+    """A `scheduled` option may change at every step, so a rule gets it as a scalar tensor.
 
-    default: Any
+    One `on_host` may too, but stays a number, so its rule cannot be compiled.
+    """
+
     range: Range
-    meaning: str
-    scheduled: bool = False
-    argument: bool = True  # of the optimizer's constructor; otherwise it is only in the groups
+    scheduled: bool
+    on_host: bool
 
     def check(self, key: str, value: Any, where: str, *, read: bool = True) -> None:
         """Without `read`, a tensor's value is left on its device, and the step checks it there."""
@@ -56,20 +57,12 @@ class Option(NamedTuple):
             raise ValueError(f"{key} of {where} is {value!r}. It must be {self.range.description}.")
 
 
-def option(default: Any, range: Range, meaning: str, **flags: bool) -> Any:
-    return field(default=default, metadata={"option": Option(default, range, meaning, **flags)})
+def option(default: Any, range: Range, scheduled: bool = False, on_host: bool = False) -> Any:
+    return field(default=default, metadata={"option": Option(range, scheduled, on_host)})
 
 
-def rate(default: float, meaning: str, **flags: bool) -> Any:
-    return option(default, SIZE, meaning, scheduled=True, **flags)
-
-
-def decay() -> Any:
-    return rate(0.0, "Decoupled weight decay. Biases, norms and gains get none.")
-
-
-def lr_ratio(default: float) -> Any:
-    return rate(default, "The rate, as a share of `lr`.")
+def rate(default: float) -> Any:
+    return option(default, SIZE, scheduled=True)
 
 
 @dataclass(frozen=True)
@@ -86,7 +79,7 @@ class Options:
 
     @classmethod
     def defaults(cls) -> dict[str, Any]:
-        return {key: x.default for key, x in cls.declared().items()}
+        return vars(cls())
 
     @classmethod
     def read(cls, values: Mapping[str, Any]) -> Self:

@@ -1,117 +1,101 @@
-"""What a rule is made of."""
+"""The interface between the mathematics and the engine."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
+import torch
 from torch import Tensor
 
 from mlip_muon.optim.rules.options import Options
 
+RuleOptions = TypeVar("RuleOptions", bound=Options)
+
 
 class Step(NamedTuple):
-    """What a rule is told about the step.
+    """Scalars on the device."""
 
-    Attributes:
-        before: The steps that its group has taken before this one. A scalar.
-        active: 1, or 0 in a skipped step. For a batch it is [count, 1, 1], and is also 0 for a
-            block whose gradient is zero.
-        rate: By which the engine will multiply the direction. A scalar.
-        scale: For a `Pace`, the further factor on each matrix's direction. It is negative.
+    count: Tensor  # type: ignore[assignment]  # of the steps that were taken before this one
+    taken: Tensor  # 1; or 0 in a skipped step, whose gradient and scheduled options are 0 too
+    rate: Tensor  # by which the engine will multiply the update
+
+
+class Blocks(Protocol):
+    """What a rule steps. A vector is [entries], and numbers are [matrices].
+
+    A batch is [count, elements, rows, cols] with rows ≤ cols, and is padded with zeros. State is
+    stored under its `key`, and starts at zero.
     """
 
-    before: Tensor
-    active: Tensor
-    rate: Tensor
-    scale: Tensor | float = -1.0
+    states: list[Any]  # what `Rule.init` gave for each batch
+
+    def gather(self, vector: Tensor) -> list[Tensor]:
+        """New batches of its entries."""
+
+    def scatter(self, batches: Sequence[Tensor], factors: Tensor, vector: Tensor) -> None:
+        """Scale each matrix of the batches in place, and write them into the vector."""
+
+    def split(self, numbers: Tensor) -> list[Tensor]:
+        """[..., matrices] -> [..., count, elements, 1, 1] for each batch."""
+
+    def by_shape(self, function: Callable[[int, int], float]) -> Tensor:
+        """Numbers, from each matrix's inputs and outputs."""
+
+    def is_nonzero(self, vector: Tensor) -> Tensor:
+        """Numbers, 1 or 0."""
+
+    def views(self, vector: Tensor) -> list[Tensor]:
+        """Each parameter's part."""
+
+    def entry_state(self, key: str, dtype: torch.dtype | None = None) -> Tensor: ...
+
+    def matrix_state(self, key: str) -> Tensor: ...
+
+    def parameter_state(self, key: str) -> Tensor: ...
 
 
-class NoState(NamedTuple):
-    pass
+class Rule(Generic[RuleOptions]):
+    """The weights move by −rate × update. No method may read a tensor's value.
 
-
-class Stage(NamedTuple):
-    """`init(weights, options)` gives the state, a named tuple whose fields are tensors or None.
-    For a batch it is `init(weights, entries, options)`, where `entries`, [count, 1, 1], counts
-    each block's entries that are not padding.
-
-    `update(*inputs, state, step, options)` gives an output and the next state. The engine keeps
-    the old state where `step.active` is 0. That costs two passes over memory, so a rule may
-    instead write a field in place, leave its bits where `active` is 0, and return the same tensor.
-    The engine may overwrite the output of `Rule.blocks`, which must then not be such a field.
+    State is written in place, and must keep its bits in a skipped step: average it with a share
+    that is multiplied by `step.taken`, or by whether the block has a gradient.
     """
 
-    update: Callable[..., tuple[Any, Any]]
-    init: Callable[..., Any] = lambda *_: NoState()
+    name: ClassVar[str]  # in the plan and in stored states
+    options_type: ClassVar[type[Options]]
+    stored_as: ClassVar[dict[str, str]] = {}  # the keys of `init`'s fields, where they differ
+    squares_gradient: ClassVar = False  # if so, a square that overflows skips the step
+    # How fast weights decay at a rate of 1. With None, the decay is added to the gradient.
+    decay_rate: ClassVar[float | None] = 1.0
+    # The rule for parameters with no blocks, each as one column. With it, AdamW takes none, and
+    # the elements of a block lie along a batch's second axis, so that they can share state.
+    entrywise: ClassVar["type[Rule[Any]] | None"] = None
+    norms: Tensor | None = None  # of each matrix's update, if they do not follow the weights
 
+    def __init__(self, blocks: Blocks, weights: Tensor, options: RuleOptions) -> None:
+        self.blocks, self.options = blocks, options
 
-class Pace(NamedTuple):
-    """Work on one number for each matrix. It is done for all batches at once, on [matrices, 1, 1].
+    @classmethod
+    def init(cls, batch: Tensor, options: RuleOptions) -> Any:
+        """A batch's state: a named tuple of [count, ...] or None. A block owns a leading corner."""
+        return ()
 
-    Attributes:
-        init: As a batch's. It gives fields of [count, elements, 1, 1], to be written in place.
-        before: `(lengths of the gradients, state, step, options)` -> a tuple of such numbers, which
-            `Rule.blocks` gets after the gradient. That then gives a direction and more numbers.
-        after: `(those numbers, what `before` gave, state, step, options)` -> a factor.
-    """
+    def update(self, grad: Tensor, step: Step) -> None:
+        """Overwrite the gradient, a vector, with the update."""
+        raise NotImplementedError
 
-    init: Callable[..., Any]
-    before: Callable[..., Any]
-    after: Callable[..., Tensor]
+    def is_refresh_due(self, steps: Any) -> Any:
+        """After so many steps, which may be a tensor."""
+        return False
 
+    def refreshed(self, state: Any) -> Any:
+        """A batch's state after the work that is done now and then."""
+        return state
 
-def _first_and_periodic(calls: Any, options: Any) -> Any:
-    return (calls < options.refresh) | (calls % options.refresh == 0)
+    @classmethod
+    def tile(cls, count: int, inputs: int, outputs: int, options: RuleOptions) -> tuple[int, int]:
+        """The most inputs and outputs of a piece that is taken as a block of its own."""
+        return inputs, outputs
 
-
-@dataclass(frozen=True)
-class Rule:
-    """The weights move by −rate × scale × direction. No function may read a tensor's value.
-
-    Attributes:
-        name: In the plan and in stored states.
-        options: Its options.
-        entries: Works on one vector of all gradients, which it may overwrite, and gives a tuple of
-            such vectors. Its state has each parameter's shape.
-        blocks: Takes the gradient, or what `entries` gave, in batches of [count, rows, cols] with
-            rows ≤ cols, and gives the direction. Smaller blocks are padded with zeros, and own the
-            leading corner of each field of the state. Without it, `entries` gives the direction.
-        scale: `(inputs, outputs, options)` -> the factor on a block's direction.
-        refresh: `(state, options)` -> the blocks' state after work that is done now and then.
-        is_due: `(earlier steps, options)` -> whether it is now. The count may be a tensor.
-        fused: A kernel that updates lists of tensors in place, instead of all the above.
-        squares: Whether a gradient whose square overflows makes the step be skipped.
-        coupled: Whether weight decay is added to the gradient.
-        decay_rate: The rate at which weights decay when the step's rate is 1.
-        length: `(inputs, outputs)` -> the direction's length, if it is the same for any weights.
-        pace: What comes before and after `blocks`. With it, a batch is
-            [count, elements, rows, cols], so that a block's matrices can share state.
-        longest: `(count, inputs, outputs, options)` -> the most inputs and outputs of a tile.
-        max_side: `(options)` -> the longest side that has a basis, for a rule that rotates.
-        unblocked: A rule with the same options for parameters that have no blocks, each of which
-            it gets as one column. With it, the rule takes every group, and AdamW none.
-    """
-
-    name: str
-    options: type[Options]
-    entries: Stage | None = None
-    blocks: Stage | None = None
-    scale: Callable[[int, int, Any], float] = lambda inputs, outputs, options: 1.0
-    refresh: Callable[[Any, Any], Any] | None = None
-    is_due: Callable[[Any, Any], Any] = _first_and_periodic
-    fused: Stage | None = None
-    squares: bool = False
-    coupled: bool = False
-    decay_rate: float = 1.0
-    length: Callable[[int, int], float] | None = None
-    pace: Pace | None = None
-    longest: Callable[[int, int, int, Any], tuple[int, int]] | None = None
-    max_side: Callable[[Any], int] | None = None
-    unblocked: "Rule | None" = None
-
-    @property
-    def by_element(self) -> bool:
-        return self.pace is not None
-
-    def for_blocks(self, has_blocks: bool) -> "Rule":
-        return self if has_blocks else self.unblocked or self
+    @classmethod
+    def for_blocks(cls, has_blocks: bool) -> "type[Rule[Any]]":
+        return cls if has_blocks else cls.entrywise or cls

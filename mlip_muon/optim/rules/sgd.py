@@ -1,39 +1,34 @@
 """`torch.optim.SGD`: weight decay is part of the gradient, and the first is not dampened."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from mlip_muon.optim.rules.options import FLAG, FRACTION, SHARE, Options, lr_ratio, option
-from mlip_muon.optim.rules.rule import Rule, Stage, Step
+from mlip_muon.optim.rules.options import FLAG, FRACTION, SHARE, Options, option, rate
+from mlip_muon.optim.rules.rule import Blocks, Rule, Step
 
 
 @dataclass(frozen=True)
 class SGDOptions(Options):
-    lr_ratio: float = lr_ratio(1.0)
-    momentum: Tensor = option(0.9, FRACTION, "The factor on the past in the sum.", scheduled=True)
-    dampening: float = option(0.0, SHARE, "The share of the gradient that the sum leaves out.")
-    nesterov: bool = option(False, FLAG, "Whether the update looks one step ahead.")
+    lr_ratio: float = rate(1.0)
+    momentum: Tensor = option(0.9, FRACTION, scheduled=True)
+    dampening: float = option(0.0, SHARE)
+    nesterov: bool = option(False, FLAG)
 
 
-class State(NamedTuple):
-    momentum_buffer: Tensor
-    started: Tensor
+class SGD(Rule[SGDOptions]):
+    name, options_type, decay_rate = "sgd", SGDOptions, None
 
+    def __init__(self, blocks: Blocks, weights: Tensor, options: SGDOptions) -> None:
+        super().__init__(blocks, weights, options)
+        self.velocity = blocks.entry_state("momentum_buffer")
+        self.started = blocks.entry_state("started", torch.bool)
 
-def init(weights: Tensor, options: SGDOptions) -> State:
-    return State(torch.zeros_like(weights), torch.zeros_like(weights, dtype=torch.bool))
-
-
-def direction(
-    grad: Tensor, state: State, step: Step, options: SGDOptions
-) -> tuple[tuple[Tensor], State]:
-    carried = options.momentum * state.momentum_buffer + (1 - options.dampening) * grad
-    velocity = torch.where(state.started & (options.momentum != 0), carried, grad)
-    ahead = grad + options.momentum * velocity if options.nesterov else velocity
-    return (ahead,), State(velocity, state.started.new_ones(()))
-
-
-SGD = Rule("sgd", SGDOptions, entries=Stage(direction, init), coupled=True)
+    def update(self, grad: Tensor, step: Step) -> None:
+        momentum = self.options.momentum
+        carried = momentum * self.velocity + (1 - self.options.dampening) * grad
+        velocity = torch.where(self.started & (momentum != 0), carried, grad)
+        self.velocity.lerp_(velocity, step.taken)
+        self.started.logical_or_(step.taken > 0)
+        grad.copy_(grad + momentum * velocity if self.options.nesterov else velocity)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from mlip_muon.optim.structure.blocks import Block, check_cover, matrices
 from mlip_muon.optim.structure.layouts.registry import (
@@ -19,6 +20,7 @@ from mlip_muon.optim.structure.plan import Entry, Plan
 from mlip_muon.optim.structure.selection import Selector, select
 
 LARGE = 1024  # entries from which an unrecognised parameter draws a warning
+LAZY = (-1,)  # the shape of a parameter that has none yet
 
 _FATES = "goes to AdamW", "is updated entry by entry"
 
@@ -36,7 +38,7 @@ class Route(NamedTuple):
 
     def check(self) -> Entry:
         """For a parameter that is about to be trained."""
-        if self.entry.blocks:
+        if self.entry.blocks and not is_lazy(self.parameter):
             check_cover(self.entry.name, self.entry.blocks, self.parameter.numel())
         if self.warning:
             warnings.warn(self.warning, stacklevel=4)
@@ -94,6 +96,10 @@ def route(
         return Entry(name, tuple(p.shape), rule, layout.decay, reason, blocks)
 
     def one(name: str, p: Tensor, is_whole: bool) -> Route:
+        if is_lazy(p):  # of its blocks, only the outputs are known
+            reason, blocks, _, decay = layouts[p]
+            kept = [x for x in blocks if p not in excluded and (is_whole or x.shape[2] > 1)]
+            return Route(p, Entry(name, LAZY, "muon" if kept else "adamw", decay, reason, (*kept,)))
         now, warning = entry(name, p, layouts[p], is_whole), ""
         earlier = ((k, entry(name, p, then[p], is_whole)) for k, then in older.items())
         if p in unknown and not now.blocks and p not in excluded and p.numel() >= LARGE:
@@ -112,8 +118,16 @@ def route_by_shape(name: str, p: Tensor) -> Route:
     """For a bare parameter, which has no structure to go by."""
     blocks = blocks_by_shape(p)
     rule, reason = ("muon", "2-D") if blocks else ("adamw", "not 2-D")
-    entry = Entry(name, tuple(p.shape), rule, is_wide(p), reason, blocks)
-    return Route(p, entry)
+    shape = LAZY if is_lazy(p) else tuple(p.shape)
+    return Route(p, Entry(name, shape, rule, is_wide(p), reason, blocks))
+
+
+def materialized(entry: Entry, p: Tensor) -> Entry:
+    """Once a lazy parameter has its shape. The only one with a block is `LazyLinear`'s weight."""
+    if entry.shape != LAZY:
+        return entry
+    blocks = [Block.dense(p.shape[1], p.shape[0], transposed=True) for _ in entry.blocks]
+    return entry._replace(shape=tuple(p.shape), blocks=tuple(blocks))
 
 
 def _collect(model: nn.Module, routing: int) -> tuple[dict[Tensor, Layout], dict[Tensor, str]]:
@@ -166,7 +180,7 @@ def _whole(layout: Layout, p: Tensor) -> Layout:
 
 def is_wide(p: Tensor) -> bool:
     """Whether a parameter has more axes than a bias or a gain."""
-    return sum(n > 1 for n in p.shape) > 1
+    return not is_lazy(p) and sum(n > 1 for n in p.shape) > 1
 
 
 def blocks_by_shape(p: Tensor) -> tuple[Block, ...]:

@@ -2,13 +2,13 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from mlip_muon.optim import _torch
-from mlip_muon.optim.notes import Group, Note
 from mlip_muon.optim.rules.options import plain
 from mlip_muon.optim.structure.bare import warn_of_hidden_blocks
 from mlip_muon.optim.structure.blocks import Block, check_cover, from_slices, slice_pair
@@ -21,7 +21,18 @@ from mlip_muon.optim.structure.routing import (
     route_by_shape,
 )
 
+Group = dict[str, Any]
 UNNAMED = "parameter "
+
+
+class Note(NamedTuple):
+    """What a group tells the optimizer of one parameter, which may be frozen, besides the plan."""
+
+    parameter: Tensor
+    place: int  # its index in its group, once all are unfrozen
+    options: Group | None  # if no group is of its kind, those that one would have had
+    entries: tuple[tuple[int | None, Any], ...]  # plain, by routing; first the current one, None
+    warning: str
 
 
 def param_groups(
@@ -66,7 +77,7 @@ def split_groups(routes: Sequence[Route], muon: Group, adam: Group) -> list[Grou
     entries = [entry for x in trainable for entry in (x.entry, *dict(x.earlier).values())]
     groups = {}
     for its in sorted(set(map(kind, entries)), reverse=True):
-        members = [x for x in trainable if kind(x.entry) == its]
+        members = [x for x in trainable if kind(x.entry) == its and not is_lazy(x.parameter)]
         groups[its] = {"params": [x.parameter for x in members], **options(*its)}
         groups[its]["plan"] = tuple(x.entry.plain() for x in members)
     indices = {p: k for group in groups.values() for k, p in enumerate(group["params"])}
@@ -74,11 +85,29 @@ def split_groups(routes: Sequence[Route], muon: Group, adam: Group) -> list[Grou
     first: Group = next(iter(groups.values()), {"params": [], "plan": ()})
     for x in routes:
         its = kind(x.entry)
-        note = Note(x, places[its], None if its in groups else options(*its))
-        home = groups.get(its, first)
-        home.setdefault("notes", []).append(note.plain(indices.get(x.parameter)))
+        # Built-in types, since the group may be given to another optimizer, and saved with it.
+        variants = [
+            (tuple((k, e.plain()) for k, e in ((None, y.entry), *y.earlier)), y.warning)
+            for y in (x, x.whole or x)
+        ]
+        own = None if its in groups else options(*its)
+        note = indices.get(x.parameter, x.parameter), places[its], own, *variants
+        groups.get(its, first).setdefault("notes", []).append(note)
         places[its] += 1
     return list(groups.values()) or [first]
+
+
+def without_notes(given: Group, whole: bool) -> tuple[Group, list[Note]]:
+    """The group and its notes. With `whole`, its plan gets every block that they know."""
+    group, notes = {key: x for key, x in given.items() if key != "notes"}, []
+    plan = list(group["plan"])
+    for which, place, options, *variants in given.get("notes", ()):
+        entries, warning = variants[whole]
+        p = group["params"][which] if isinstance(which, int) else which
+        notes.append(Note(p, place, options, entries, warning))
+        if isinstance(which, int):
+            plan[which] = Route(p, Entry.from_plain(entries[0][1]), (), warning).check().plain()
+    return group | {"plan": tuple(plan)}, notes
 
 
 def with_plan(group: Group, start: int, may_be_sharded: bool) -> list[Group]:
@@ -102,7 +131,8 @@ def with_plan(group: Group, start: int, may_be_sharded: bool) -> list[Group]:
         named = [(e.name, p) for e, (_, p) in zip(entries, named, strict=True)]
     seen: set[Tensor] = set()
     for name, p in named:
-        check_supported(name, p, may_be_sharded)
+        if not is_lazy(p) or "use_muon" in options:
+            check_supported(name, p, may_be_sharded)
         if p in seen:
             raise ValueError(f"{name} is listed twice in one group. Remove the duplicate.")
         seen.add(p)
@@ -149,6 +179,8 @@ def check_supported(name: str, p: Any, may_be_sharded: bool) -> None:
             "is sharded. Use DistributedDataParallel, or fully_shard with "
             "Auto(model, process_group=torch.distributed.group.WORLD)"
         )
+    elif is_lazy(p):
+        problem = "has no shape yet. Run the model once, or give the optimizer the model"
     elif p.layout != torch.strided:
         problem = "is sparse. Make it dense"
     elif p.is_complex():

@@ -1,0 +1,65 @@
+"""The `Blocks` that a rule is given, and its state as each parameter sees it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mlip_muon.optim.engine.buckets import Buckets
+from mlip_muon.optim.engine.flat import Flat
+from mlip_muon.optim.engine.parts import state_shapes
+from mlip_muon.optim.rules.rule import Rule
+
+TILES = "tiles"  # the key of their number, in the state of a rule that processes can share
+
+
+class Blocks(Buckets):
+    """`stored` has each parameter's views of the state, unpadded. They are never replaced."""
+
+    def __init__(self, flat: Flat, vector: Tensor, rule: type[Rule[Any]], options: Any) -> None:
+        shapes = state_shapes(rule, options)
+        super().__init__(flat, vector.device, lambda size: [*shapes(size)], bool(rule.entrywise))
+        self._vector, self._views = vector, flat.views(vector)
+        self.stored: list[dict[str, Tensor]] = [
+            {TILES: torch.tensor(len(its), device="cpu")} if rule.entrywise else {}
+            for its in flat.parts
+        ]
+        like = vector.new_zeros(())
+        self.states = [rule.init(like.expand(bucket.shape), options) for bucket in self.buckets]
+        for bucket, state in zip(self.buckets, self.states, strict=True):
+            for member in bucket.members:
+                rows = slice(*(x // member.elements for x in (member.rows.start, member.rows.stop)))
+                for name, shape in shapes(member.size).items():
+                    view = getattr(state, name)[(rows, *map(slice, shape[1:]))]
+                    key = rule.stored_as.get(name, name)
+                    self.stored[member.parameter][f"{key}_{member.order}"] = view
+
+    def views(self, vector: Tensor) -> list[Tensor]:
+        return self._views if vector is self._vector else self.flat.views(vector)
+
+    def by_shape(self, function: Callable[[int, int], float]) -> Tensor:
+        shapes = [member.matrix.shape for member in self.members]
+        values = [x for count, *sides in shapes for x in [function(*sides)] * count]
+        return torch.tensor(values, dtype=self._vector.dtype, device="cpu").to(self._vector.device)
+
+    def entry_state(self, key: str, dtype: torch.dtype | None = None) -> Tensor:
+        self._store(key, self.views(state := torch.zeros_like(self._vector, dtype=dtype)))
+        return state
+
+    def parameter_state(self, key: str) -> Tensor:
+        state = self._vector.new_zeros(len(self.stored), dtype=torch.float32)
+        self._store(key, state.unbind())
+        return state
+
+    def matrix_state(self, key: str) -> Tensor:
+        counts = [member.matrix.shape[0] for member in self.members]
+        state = self._vector.new_zeros(sum(counts))
+        for member, part in zip(self.members, state.split(counts), strict=True):
+            view = part.view(-1, member.elements, 1, 1)
+            self.stored[member.parameter][f"{key}_{member.order}"] = view
+        return state
+
+    def _store(self, key: str, views: Sequence[Tensor]) -> None:
+        for stored, view in zip(self.stored, views, strict=True):
+            stored[key] = view

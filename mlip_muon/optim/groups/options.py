@@ -1,0 +1,142 @@
+"""Fill in the options that a group leaves to the optimizer, and check them."""
+
+from collections.abc import Mapping
+from difflib import get_close_matches
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from mlip_muon.optim.engine.schedule import COUNTERS
+from mlip_muon.optim.engine.stepper import Subgroup
+from mlip_muon.optim.groups.split import Group, check_supported
+from mlip_muon.optim.rules.adamw import AdamW
+from mlip_muon.optim.rules.options import Option
+from mlip_muon.optim.rules.rule import Rule
+from mlip_muon.optim.rules.sgd import SGD
+from mlip_muon.optim.structure.layouts.registry import ROUTING
+from mlip_muon.optim.structure.plan import Entry
+
+FORMAT = 5  # of the optimizer's state
+REST_RULES = {rule.name: rule for rule in (AdamW, SGD)}
+INHERITED = ("lr", "anneal", "weight_decay")  # by the rest, from the matrices
+OWN_OPTIONS = "guests"  # the key of those of a group's last parameters, if they have their own
+FROM_THE_GROUP = ("lr", "typical_size")  # even for those
+# What a group records of its past, as it stands before the first step.
+RECORD = {"format": FORMAT, "routing": ROUTING, OWN_OPTIONS: (), "calls": 0}
+RECORD |= {key: kind() for key, kind in COUNTERS.items()}
+# Keys that describe a group, or that torch's schedulers keep in it.
+BOOKKEEPING = {
+    *("params", "param_names", "plan", "rule", "use_muon", "e3nn_reshaping", "name", *RECORD),
+    *("initial_lr", "max_lr", "min_lr", "swa_lr", "base_momentum", "max_momentum"),
+}
+
+
+class Defaults(NamedTuple):
+    """What the optimizer was given: all options of its matrix rule, and any for the rest."""
+
+    rule: type[Rule[Any]]
+    matrix: dict[str, Any]
+    rest: dict[str, Any]
+    adamw: Mapping[str, Any] = {}  # where the optimizer's defaults are not AdamW's own
+    may_be_sharded: bool = False
+
+    def rule_of(self, group: Mapping[str, Any], where: str) -> type[Rule[Any]]:
+        is_own = group["use_muon"] or self.rule.entrywise
+        rules = {self.rule.name: self.rule} if is_own else REST_RULES
+        default = self.rule.name if is_own else self.rest.get("rule", AdamW.name)
+        if (name := group.get("rule", default)) not in rules:
+            raise ValueError(f"rule of {where} is {name!r}. It must be {' or '.join(rules)}.")
+        return rules[name]
+
+    def labelled(self, entry: Any, group: Mapping[str, Any]) -> Any:
+        """A plain entry, with the name of the rule that it has in this group or in its own kind."""
+        kind = {"use_muon": bool(entry[-1])}
+        rule = self.rule_of(group if kind.items() <= group.items() else kind, entry[0])
+        return (*entry[:2], rule.for_blocks(kind["use_muon"]).name, *entry[3:])
+
+    def declared(self, rule: type[Rule[Any]]) -> dict[str, Option]:
+        matrix = self.rule.options_type.declared()
+        return {
+            key: x for key, x in matrix.items() if key in INHERITED
+        } | rule.options_type.declared()
+
+    def readable(self, rule: type[Rule[Any]]) -> dict[str, Option]:
+        """With `momentum`, which schedulers write into every group."""
+        matrix = self.rule.options_type.declared()
+        return {key: matrix[key] for key in matrix.keys() & {"momentum"}} | self.declared(rule)
+
+    def complete(self, given: Group, where: str) -> Group:
+        """The group with its rule and all that rule's options, checked."""
+        group, rule = dict(given), self.rule_of(given, where)
+        defaults = self.matrix
+        if rule is not self.rule:
+            defaults = {key: value for key, value in self.matrix.items() if key in INHERITED}
+            defaults |= rule.options_type.defaults() | dict(self.adamw if rule is AdamW else {})
+
+        # Options of a group that was split by shape: each part leaves those of the other.
+        shared, either = group.pop("shared", {}), {*self.matrix, *AdamW.options_type.declared()}
+        group = {k: v for k, v in shared.items() if k in defaults or k not in either} | group
+        options = dict(defaults)
+        is_for_the_rest = rule.name == self.rest.get("rule", AdamW.name)
+        for layer in (self.rest, group) if is_for_the_rest else (group,):
+            if "lr" in layer and rule is not self.rule:  # its own, which follows no other
+                options |= {"lr_ratio": 1.0} | ({"anneal": 0.0} if "anneal" in options else {})
+            options |= layer
+        where = f"{where} ({rule.name})"
+        for key in options.keys() - defaults.keys() - BOOKKEEPING:
+            near = get_close_matches(str(key), defaults, n=1)
+            hint = f"Did you mean {near[0]!r}?" if near else f"It has {', '.join(defaults)}."
+            raise ValueError(f"{key!r} is not an option of {where}. {hint}")
+        self.values(rule, options, where, read=True)
+        # Schedulers write each group's tensors in place.
+        options |= {k: v.clone() for k, v in options.items() if isinstance(v, Tensor)}
+        plan = tuple(self.labelled(entry, group) for entry in group.get("plan", ()))
+        return options | {"rule": rule.name, "plan": plan} | RECORD
+
+    def values(
+        self, rule: type[Rule[Any]], group: Mapping[str, Any], where: str, read: bool = False
+    ) -> Group:
+        """The options that a step of this group goes by, checked."""
+        for key in self.declared(rule).keys() - group.keys():
+            raise ValueError(f"{where} has no {key}. Give it one.")
+        readable = self.readable(rule)
+        values = {key: group[key] for key in readable if key in group}
+        for key, value in values.items():
+            readable[key].check(key, value, where, read=read)
+        if conflict := rule.options_type.read(values).conflict():
+            raise ValueError(f"{conflict[0]} of {where} {conflict[1]}")
+        return values
+
+    def subgroups(self, groups: list[Group], where: str) -> list[Subgroup]:
+        """Check the groups, and give each one's own subgroup. Those with other options follow."""
+        first, others = [], []
+        for index, group in enumerate(groups):
+            name, entries = f"{where} {index}", [*map(Entry.from_plain, group["plan"])]
+            if [entry.shape for entry in entries] != [p.shape for p in group["params"]]:
+                raise ValueError(
+                    f"The parameters of {name} no longer match its plan. Add parameters with "
+                    "add_param_group, and make a new optimizer for other shapes."
+                )
+            own = [None] * (len(entries) - len(group[OWN_OPTIONS])) + [*group[OWN_OPTIONS]]
+            alike: dict[Any, list[tuple[Tensor, Entry]]] = {None: []}
+            for options, p, entry in zip(own, group["params"], entries, strict=True):
+                alike.setdefault(options, []).append((p, entry))
+            first.append(self._subgroup(index, group, alike.pop(None), name))
+            shared = {key: group[key] for key in FROM_THE_GROUP if key in group}
+            others += [self._subgroup(index, shared | dict(k), x, name) for k, x in alike.items()]
+        return first + others
+
+    def _subgroup(
+        self, index: int, options: Group, members: list[tuple[Tensor, Entry]], where: str
+    ) -> Subgroup:
+        rule = self.rule_of(options, where)
+        for p, entry in members:
+            check_supported(entry.name, p, self.may_be_sharded)
+            if entry.rule != rule.for_blocks(bool(entry.blocks)).name:
+                raise ValueError(
+                    f"rule of {where} cannot change from {entry.rule} to {rule.name}. Make a new "
+                    "optimizer."
+                )
+        values = {"lr_ratio": options.get("lr_ratio", 1.0)} | self.values(rule, options, where)
+        members = [(p, entry) for p, entry in members if p.numel()]
+        return Subgroup(index, rule, values, members, self.readable(rule))

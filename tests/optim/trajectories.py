@@ -1,0 +1,46 @@
+"""A short run of each recipe on fixed gradients. A change of its mathematics shows in it."""
+
+from functools import partial
+
+import torch
+
+from mlip_muon import SOAP, Auto, Muon, param_groups
+from tests.optim.reference import set_gradients, weights, zoo
+
+
+def auto(model, **options):
+    return Auto(param_groups(model, options, options), weight_decay=0.1)
+
+
+RECIPES = {
+    "muon": partial(Muon, weight_decay=0.1),
+    "muon-sgd": partial(Muon, weight_decay=0.1, adam={"rule": "sgd"}),
+    "soap": partial(SOAP, weight_decay=0.1),
+} | {
+    f"auto-{recipe}{'-pretrained' * pretrained}": partial(
+        auto, recipe=recipe, pretrained=pretrained
+    )
+    for recipe in (1, 2)
+    for pretrained in (False, True)
+}
+
+
+def trajectory(make):
+    """[3, weights]: their change after 20, 40 and 60 steps.
+
+    There is a spike, elements are absent, and from step 40 on the gradients are of a new task.
+    """
+    model = zoo(torch.float64)
+    optimizer, start, changes = make(model), weights(model), []
+    set_gradients(model, 99, 30)
+    new_task = [p.grad for p in model.parameters()]
+    for step in range(60):
+        set_gradients(model, step, 100 if step == 12 else 2 ** (step % 3))
+        for p, drift in zip(model.parameters(), new_task, strict=True):
+            p.grad += drift * (step >= 40)
+        model.skip.weight.grad.view(6, 3, 5)[:, step % 3] = 0
+        model.embedding.weight.grad[step % 3] = 0
+        optimizer.step()
+        if step % 20 == 19:
+            changes.append(torch.cat([(x - start[k]).flatten() for k, x in weights(model).items()]))
+    return torch.stack(changes)
