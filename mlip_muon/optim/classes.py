@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mlip_muon.optim import _torch
+from mlip_muon.optim.engine.keeping import Keep, Keeping
 from mlip_muon.optim.engine.schedule import next_rate
 from mlip_muon.optim.optimizer import BlockOptimizer, Params
 from mlip_muon.optim.rules import muon, soap
@@ -20,7 +21,7 @@ ADAMS_RATES = 0.03  # a multiplier up to this is more likely a rate that was mea
 
 
 def _arguments(names: dict[str, Any]) -> dict[str, Any]:
-    return {key: x for key, x in names.items() if key not in ("self", "__class__")}
+    return {key: x for key, x in names.items() if key not in ("self", "__class__", "keep")}
 
 
 class Auto(BlockOptimizer):
@@ -32,6 +33,7 @@ class Auto(BlockOptimizer):
         lr: A multiplier of the steps that it chooses, for a scheduler to drive.
         weight_decay: Decoupled weight decay. Biases, norms and gains get none.
         pretrained: Whether the model is trained, and is to be fine-tuned.
+        keep: The result of `remember`. Steps then go around what the model knew.
         compile: Whether to compile the step, but for the refresh, into one graph.
         process_group: Processes that train one model, under DDP or `fully_shard`. Each then
             computes and stores only its share, so save with `torch.distributed.checkpoint`.
@@ -47,11 +49,28 @@ class Auto(BlockOptimizer):
         *,
         weight_decay: float | Tensor = 0.0,
         pretrained: bool = False,
+        keep: Keep | None = None,
         compile: bool = False,
         process_group: Any = None,
     ) -> None:
         super().__init__(**_arguments(locals()))
         self._check_multiplier("lr")
+        self.keep = keep
+
+    @property
+    def keep(self) -> Keep | None:
+        """It may also be set, for a trainer that loads the weights after it makes this."""
+        return self._keep
+
+    @keep.setter
+    def keep(self, keep: Keep | None) -> None:
+        self._keeping = None if keep is None else Keeping.of(keep, self._names())
+        self._keep = keep
+        if keep is not None and not any(x["pretrained"] for x in self.param_groups):
+            warnings.warn(
+                "keep cannot hold back the steps of a run from scratch. Add pretrained=True.",
+                stacklevel=3,
+            )
 
     def _check_multiplier(self, key: str) -> None:
         """It asks for a schedule's peak, since a warm-up may start anywhere."""

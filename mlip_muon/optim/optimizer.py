@@ -1,8 +1,10 @@
 """torch's contract, for any rule."""
 
 import logging
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any, ClassVar
 
 import torch
@@ -12,6 +14,7 @@ from mlip_muon.compiler import require_compiler
 from mlip_muon.optim import _torch
 from mlip_muon.optim.engine import parts
 from mlip_muon.optim.engine.binding import RECAPTURE, Binding
+from mlip_muon.optim.engine.keeping import Keep, Keeping
 from mlip_muon.optim.engine.schedule import COUNTERS, SQUARED_RATES, next_rate
 from mlip_muon.optim.engine.sizes import update_sizes
 from mlip_muon.optim.engine.stepper import Stepper, unscale
@@ -46,6 +49,8 @@ class BlockOptimizer(_torch.Optimizer):
     rule: ClassVar[type[Rule[Any]]]
     adamw_defaults: ClassVar[dict[str, Any]] = {}  # where they are not AdamW's own
     _unplaced: list[Note]  # of groups that are all frozen, until there is one to take them in
+    _keep: Keep | None = None  # as the user gave it
+    _keeping: Keeping | None = None  # from that, or from a loaded state
 
     def __init__(
         self,
@@ -92,11 +97,16 @@ class BlockOptimizer(_torch.Optimizer):
     def _before_first_step(self) -> None:
         """For a subclass to set options that follow from the weights."""
 
-    def _matrices(self) -> list[Tensor]:
-        """The frozen ones too."""
+    def _entries(self) -> list[tuple[Tensor, Any]]:
+        """Of the frozen parameters too."""
         pairs = [x for g in self.param_groups for x in zip(g["params"], g["plan"], strict=True)]
-        pairs += [(p, self._frozen.entries[p][None]) for p in self._frozen.waiting]
-        return [p for p, fields in pairs if Entry.from_plain(fields).blocks]
+        return pairs + [(p, self._frozen.entries[p][None]) for p in self._frozen.waiting]
+
+    def _matrices(self) -> list[Tensor]:
+        return [p for p, fields in self._entries() if Entry.from_plain(fields).blocks]
+
+    def _names(self) -> dict[Tensor, str]:
+        return {p: fields[0] for p, fields in self._entries()}
 
     def _admit(self) -> None:
         self._frozen.admit(self.param_groups, self._defaults)
@@ -180,7 +190,9 @@ class BlockOptimizer(_torch.Optimizer):
             gradients = stepper.gradients()
             if grad_scale is not None:
                 unscale(gradients, grad_scale)
-            stepper.step(gradients, [x["calls"] for x in self.param_groups], (skip, found_inf))
+            groups, keeping = self.param_groups, self._keeping
+            with keeping.around_a_step(groups) if keeping else nullcontext():
+                stepper.step(gradients, [x["calls"] for x in groups], (skip, found_inf))
         for group in self.param_groups:
             dict.update(group, calls=group["calls"] + 1)  # it is no edit of the user's
         self._binding.publish(lambda p: p.grad is not None)
@@ -200,6 +212,8 @@ class BlockOptimizer(_torch.Optimizer):
         saved = super().state_dict()
         saved["state"] = {key: dict(state) for key, state in saved["state"].items() if state}
         saved["param_groups"] = groups = [*map(_with_plain_counters, saved["param_groups"])]
+        if self._keeping:  # in a group, since torch.distributed.checkpoint drops our own key
+            groups[0]["keep"] = self._keeping.saved(self._names())
         counts = {"calls": groups[0]["calls"], "skipped": self.skipped_steps}
         counts[SQUARED_RATES] = [group[SQUARED_RATES] for group in groups]
         return saved | {"mlip_muon": {"format": FORMAT, **counts}}
@@ -217,6 +231,7 @@ class BlockOptimizer(_torch.Optimizer):
             self.param_groups, saved["param_groups"], places, strict=True
         ):
             group = {**own, **stored, **place}
+            group.pop("keep", None)
             if "e3nn_reshaping" in own:  # a checkpoint may have turned its keys into text
                 group["e3nn_reshaping"] = own["e3nn_reshaping"]
             rule = defaults.rule_of(own, "a group")
@@ -239,7 +254,11 @@ class BlockOptimizer(_torch.Optimizer):
         old = binding.stepper
         if old and old.is_captured and old.fixed_in_a_capture() != new.fixed_in_a_capture():
             raise RuntimeError(f"A captured step cannot follow this state's options. {RECAPTURE}")
+        keeping = self._stored_keeping(saved, is_captured=bool(old and old.is_captured))
 
+        self._keeping = keeping
+        if self._keep and keeping:  # so that its drift goes on from the same start
+            self._keep.state = keeping.state
         binding.bind(new, self.param_groups, groups, state)
         # An empty state is measured anew at the first step.
         self.state, binding.is_stale = binding.state, not state
@@ -249,6 +268,24 @@ class BlockOptimizer(_torch.Optimizer):
             tensor.detach().fill_(value)
         for hook in self._hooks_after_load():
             hook(self)
+
+    def _stored_keeping(self, saved: Mapping[str, Any], is_captured: bool) -> Keeping | None:
+        """A state's own memory holds, since `remember` may since have seen the tuned weights."""
+        own, stored = self._keeping, saved["param_groups"][0].get("keep")
+        if stored is None:
+            if own and saved["state"]:
+                warnings.warn(
+                    "This state holds no keep, so the run goes on with the one that was given. "
+                    "Make that from the model as it was before fine-tuning.",
+                    stacklevel=3,
+                )
+            return own
+        found = Keeping.restored(stored, self._names())
+        if is_captured and own and own.acts_as(found):
+            return own
+        if is_captured:
+            raise RuntimeError(f"A captured step cannot follow this state's keep. {RECAPTURE}")
+        return found
 
     def __getstate__(self) -> dict[str, Any]:
         """Built-in types and tensors alone, so that a pickle outlives the layout of our modules."""
@@ -264,6 +301,7 @@ class BlockOptimizer(_torch.Optimizer):
             "_defaults": (self.rule.name, *self._defaults[1:4]),
             "_compile": self._binding.compile,
             "_frozen": [*vars(self._frozen).values()],
+            **({"_keeping": (kept.state, kept.parameters)} if (kept := self._keeping) else {}),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -275,6 +313,7 @@ class BlockOptimizer(_torch.Optimizer):
         self._defaults = Defaults(self.rule, matrix, *rest)
         self._binding = Binding(self._defaults.subgroups, state["_compile"])
         self._frozen, self._unplaced = Frozen(*state["_frozen"]), []
+        self._keeping = Keeping(*state["_keeping"]) if "_keeping" in state else None
         groups = [self._binding.watch(group) for group in groups]
         tensors = defaultdict(dict, state["state"])
         super().__setstate__(
