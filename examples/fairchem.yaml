@@ -73,6 +73,7 @@ runner:
       epochs: ${epochs}
     model:
       _target_: fairchem.core.models.base.HydraModel
+      model_id: example-1  # fairchem loads no UMA without one
       pass_through_head_outputs: true
       heads: {efs: {module: fairchem.core.models.uma.escn_md.MLP_EFS_Head}}
       backbone:

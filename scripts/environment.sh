@@ -25,3 +25,9 @@ environment() {
     "${pip[@]}" "$torch" "$@"
     echo "$stamp" >"$dir/installed"
 }
+
+large_environment() {
+    environment "$root/.venv-large" "fairchem-core==2.24.*" "mattersim>=1.2.3,<1.3" pytest hypothesis
+    # MatterSim asks for torchvision and does not use it. Beside torch's CPU build, it breaks torchmetrics.
+    "$root/.venv-large/bin/python" -m pip uninstall --quiet --yes torchvision
+}

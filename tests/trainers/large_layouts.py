@@ -1,4 +1,4 @@
-"""Run by test_foundation.py, in the environment of fairchem and MatterSim."""
+"""Run by test_large.py, in the environment of fairchem and MatterSim."""
 
 import torch
 from fairchem.core.models.uma.nn.layer_norm import EquivariantRMSNormArraySphericalHarmonicsV2
