@@ -28,9 +28,9 @@ def read_database(path: Path) -> Iterator[Atoms]:
 
 
 def _open(path: Path) -> AbstractContextManager[Database]:
-    if path.suffix == ".json":
+    if path.suffix.lower() == ".json":
         return nullcontext(JSONDatabase(str(path), use_lock_file=False))
-    if path.suffix == ".aselmdb":
+    if path.suffix.lower() == ".aselmdb":
         return _open_lmdb(path)
     if path.stat().st_size % 512:  # SQLite would fill in zeros
         raise InputError(TRUNCATED)
