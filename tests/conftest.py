@@ -18,6 +18,34 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 gc.set_threshold(50_000)  # the compiler makes millions of objects, and collections would slow it
 
+# Tests that compile or start trainers, and take up to minutes each.
+LONG = (
+    "tests/potential/test_export.py",
+    "tests/trainers/test_mace.py",
+    "tests/trainers/test_nequip.py",
+    "tests/training/test_objective.py",
+    "tests/trainers/test_foundation.py",
+    "tests/optim/test_sharing.py",
+    "tests/training/test_distributed.py",
+    "tests/nn/",
+)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Start the long tests first, so that no worker idles at the end while another runs one.
+
+    Each worker gets an equal run of the list, and a free one takes over the end of another's.
+    """
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+    short, ordered = [x for x in items if not x.nodeid.startswith(LONG)], []
+    for k in range(workers):
+        ordered += [x for name in LONG[k::workers] for x in items if x.nodeid.startswith(name)]
+        room = max(len(items) * (k + 1) // workers - len(ordered), 0)
+        ordered, short = ordered + short[:room], short[room:]
+    assert len(ordered) == len(items), "a test is named twice in LONG"
+    items[:] = ordered
+
 
 def missing(reason):
     """Skip on a user's machine. In CI nothing may be missing."""
