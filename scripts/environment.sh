@@ -15,7 +15,7 @@ environment() {
     fi
     echo "Installing into $dir ..." >&2
     "$python" -m venv "$dir"
-    local pip=("$dir/bin/python" -m pip install --quiet --no-compile) torch=${TORCH:-torch==2.13.0}
+    local pip=("$dir/bin/python" -m pip install --quiet --no-compile) torch=${TORCH:-torch==${release:-2.13.0}}
     if [ "$(uname)" = Linux ] && ! command -v nvidia-smi >/dev/null && [ -z "${TORCH:-}" ]; then
         # The default build brings gigabytes of CUDA. Ask pip's own sources first, then PyTorch's.
         "${pip[@]}" "$torch+cpu" 2>/dev/null ||

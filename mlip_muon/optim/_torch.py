@@ -83,9 +83,25 @@ def scripted_class(module: nn.Module) -> type | str:
     return getattr(script._concrete_type, "py_class", None) or name.removeprefix("__torch__.")
 
 
+def cpu_has_bfloat16() -> bool:
+    if not hasattr(torch.cpu, "get_capabilities"):  # an older torch
+        return torch.cpu._is_avx512_bf16_supported()
+    features = torch.cpu.get_capabilities()
+    return bool(features.get("amx_bf16") or features.get("avx512_bf16"))
+
+
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """No autocast, and no TF32: its rounding is larger than the directions that SOAP amplifies."""
+    is_cast = torch.is_autocast_enabled(device.type)
+    uncast = torch.autocast(device.type, enabled=False) if is_cast else nullcontext()
+    has_levels = hasattr(torch._C, "_get_fp32_precision_getter")
+    with _ieee_at_each_level(device) if has_levels else _ieee_globally(), uncast:
+        yield
+
+
+@contextmanager
+def _ieee_at_each_level(device: torch.device) -> Iterator[None]:
     backend, changed = "cuda" if device.type == "cuda" else "mkldnn", []
     # The public attributes cost ten times as much, at every step.
     get, put = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
@@ -96,9 +112,18 @@ def full_precision(device: torch.device) -> Iterator[None]:
             if get(backend, "matmul") in REDUCED and (before := get(*level)) in REDUCED:
                 changed.append((*level, before))
                 put(*level, "ieee")
-        is_cast = torch.is_autocast_enabled(device.type)
-        with torch.autocast(device.type, enabled=False) if is_cast else nullcontext():
-            yield
+        yield
     finally:
         for setting in changed:
             put(*setting)
+
+
+@contextmanager
+def _ieee_globally() -> Iterator[None]:
+    """An older torch has one setting for all devices."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)

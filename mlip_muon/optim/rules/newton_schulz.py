@@ -102,8 +102,7 @@ def has_native_bfloat16(device: torch.device) -> bool:
     """Emulated bfloat16 is several times slower than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
-    features = torch.cpu.get_capabilities() if device.type == "cpu" else {}
-    return bool(features.get("amx_bf16") or features.get("avx512_bf16"))
+    return device.type == "cpu" and _torch.cpu_has_bfloat16()
 
 
 def polar_factor(x: Tensor, options: Iteration) -> Tensor:
