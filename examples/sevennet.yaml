@@ -1,5 +1,6 @@
 # Fine-tune SevenNet-0. With your data as frames.xyz in the working directory:
 #   mlip-muon-sevenn examples/sevennet.yaml -s
+# Add --keep if the model must not forget the other chemistry.
 # It is an ordinary input of `sevenn`. Nothing in it concerns mlip-muon.
 model:  # SevenNet-0's architecture
   chemical_species: Auto

@@ -1,5 +1,6 @@
 """Fine-tune CHGNet in its own trainer: `python tune_chgnet.py frames.xyz EPOCHS [CHECKPOINT]`."""
 
+import random
 import sys
 
 import ase.io
@@ -11,6 +12,7 @@ from pymatgen.io.ase import AseAtomsAdaptor
 
 from mlip_muon import Auto
 
+random.seed(0)  # so that a resumed run holds out the same frames
 frames, epochs = ase.io.read(sys.argv[1], ":"), int(sys.argv[2])
 saved = torch.load(sys.argv[3], weights_only=True) if sys.argv[3:] else None
 data = StructureData(

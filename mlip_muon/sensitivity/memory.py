@@ -9,12 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 import torch
 from ase import Atoms
 from ase.data import chemical_symbols
 from ase.io import jsonio
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -58,6 +56,8 @@ class Memory:
 
     def save(self, path: str | PathLike[str]) -> None:
         """As one safetensors file, for `Memory.load`."""
+        import safetensors.torch  # late, since a trainer's own environment may lack it
+
         tensors = {key: x.cpu() for key, x in self.state.items() if isinstance(x, Tensor)}
         header = json.dumps({key: x for key, x in self.state.items() if key not in tensors})
         write_atomically(Path(path), safetensors.torch.save(tensors, {"mlip_muon": header}))
@@ -65,6 +65,8 @@ class Memory:
     @classmethod
     def load(cls, path: str | PathLike[str], model: nn.Module, forces: Forces) -> "Memory":
         """For the model that was remembered, tuned since or not. The file holds no code."""
+        from safetensors import SafetensorError, safe_open
+
         if not Path(path).is_file():
             raise InputError(f"{path} is not a file. Give the path that keep.save wrote.")
         try:

@@ -1,4 +1,4 @@
-"""`mace_run_train` with our optimizers: `mlip-muon-mace [--matrix_rule auto] MACE's arguments`."""
+"""`mace_run_train` with our optimizers: `mlip-muon-mace [--matrix_rule auto] [--keep] ...`."""
 
 import argparse
 import logging
@@ -6,17 +6,37 @@ import sys
 from typing import Any
 from unittest.mock import patch
 
-from torch import nn
+from ase import Atoms
+from torch import Tensor, nn
 
 from mlip_muon.optim import SOAP, Auto, Muon
 from mlip_muon.optim.groups import split_groups
 from mlip_muon.optim.optimizer import BlockOptimizer
 from mlip_muon.optim.rules.soap import SOAPOptions
 from mlip_muon.optim.structure.routing import route
+from mlip_muon.sensitivity.memory import remember
+from mlip_muon.sensitivity.probes import Forces
+from mlip_muon.trainers.keeping import drift_line
 from mlip_muon.trainers.launcher import Launcher
 
 LAUNCHER = Launcher("mlip-muon-mace", "mace-torch", "0.3.17")
 RULES = {"muon": Muon, "soap": SOAP, "auto": Auto}
+
+
+def forces_of(model: Any) -> Forces:
+    """`forces(atoms)` of a MACE model's first head, which under replay is the foundation's."""
+    from mace import data, tools
+
+    table = tools.AtomicNumberTable(model.atomic_numbers.tolist())
+
+    def forces(atoms: Atoms) -> Tensor:
+        frame = data.config_from_atoms(atoms)
+        with tools.torch_tools.default_dtype(model.r_max.dtype):
+            graph = data.AtomicData.from_config(frame, table, model.r_max.item())
+        batch = tools.torch_geometric.Batch.from_data_list([graph]).to(model.r_max.device)
+        return model(batch.to_dict(), training=True)["forces"]
+
+    return forces
 
 
 def _optimizer(
@@ -58,14 +78,33 @@ def _restore(restore: Any, *_: Any, state: Any, checkpoint: dict[str, Any], stri
         raise LAUNCHER.refusal(f"cannot restart from this checkpoint. {error}") from None
 
 
+def _epoch(train: Any, **keywords: Any) -> None:
+    train(**keywords)
+    if keywords["rank"] == 0:
+        logging.info("Epoch %d: %s", keywords["epoch"], drift_line(keywords["optimizer"].keep))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--matrix_rule", choices=RULES, default="muon")
+    parser.add_argument("--matrix_rule", choices=RULES)
+    parser.add_argument("--keep", action="store_true")
     parser.add_argument("--matrix_skip_tp", action="store_true")
     own, theirs = parser.parse_known_args()
+    if own.keep and own.matrix_rule not in (None, "auto"):
+        raise LAUNCHER.refusal("--keep works with --matrix_rule auto alone. Choose that.")
+    if own.matrix_rule is None and not own.keep:
+        LAUNCHER.say("it uses Muon. With --matrix_rule auto there is no rate to tune.")
+    own.matrix_rule = own.matrix_rule or ("auto" if own.keep else "muon")
 
     def run(mace_run: Any, args: argparse.Namespace) -> None:
         own.lr = args.lr  # before multihead fine-tuning overwrites it
+        if own.keep and args.foundation_model is None:
+            raise LAUNCHER.refusal("--keep is for fine-tuning. Give --foundation_model.")
+        if own.keep and not args.foundation_model_elements:
+            LAUNCHER.say(
+                "MACE drops the elements that your data lack, and --keep cannot save those. Add "
+                "--foundation_model_elements True if you need them."
+            )
         mace_run(args)
 
     def make(mace_options: Any, args: argparse.Namespace, model: nn.Module) -> BlockOptimizer:
@@ -85,6 +124,8 @@ def main() -> None:
             optimizer = _optimizer(
                 model, mace_options(args, model), own, args.foundation_model is not None
             )
+            if own.keep and isinstance(optimizer, Auto):  # a restart brings its own, later
+                optimizer.keep = remember(model, forces_of(model))
         except ValueError as error:
             raise LAUNCHER.refusal(str(error)) from None
         logging.info("The optimizer is mlip-muon's %s.", type(optimizer).__name__)
@@ -97,5 +138,7 @@ def main() -> None:
         "mace.tools.checkpoint.CheckpointIO.load": _read,
         "mace.tools.checkpoint.CheckpointBuilder.load_checkpoint": _restore,
     }
+    if own.keep:
+        replacements["mace.tools.train.train_one_epoch"] = _epoch
     with LAUNCHER.replacing(replacements), patch.object(sys, "argv", [sys.argv[0], *theirs]):
         sys.modules["mace.cli.run_train"].main()

@@ -1,14 +1,45 @@
-"""`sevenn` with `Auto`: `mlip-muon-sevenn input.yaml [SevenNet's arguments]`."""
+"""`sevenn` with `Auto`: `mlip-muon-sevenn input.yaml [--keep] [SevenNet's arguments]`."""
 
+import sys
 from typing import Any
+from unittest.mock import patch
 
-from torch import nn
+from ase import Atoms
+from torch import Tensor, nn
 
+from mlip_muon.errors import InputError
 from mlip_muon.optim import Auto, param_groups
+from mlip_muon.sensitivity.memory import remember
+from mlip_muon.sensitivity.probes import Forces
+from mlip_muon.trainers.keeping import drift_line, in_training_mode
 from mlip_muon.trainers.launcher import Launcher
 
 LAUNCHER = Launcher("mlip-muon-sevenn", "sevenn", "0.13.0")
 ADAM_LR = 1e-3  # what SevenNet's schedule starts from if the input names no rate
+
+
+def forces_of(model: Any) -> Forces:
+    """`forces(atoms)` of a SevenNet model."""
+    from sevenn.atom_graph_data import AtomGraphData
+    from sevenn.train.dataload import unlabeled_atoms_to_graph
+
+    if model.modal_map:
+        raise InputError(
+            "this SevenNet has several modalities, and it is open which one to keep. Write a "
+            "forces(atoms) that chooses one, for remember."
+        )
+
+    def forces(atoms: Atoms) -> Tensor:
+        graph = AtomGraphData.from_numpy_dict(unlabeled_atoms_to_graph(atoms, model.cutoff))
+        takes_batches = model.is_batch_data
+        model.set_is_batch_data(False)
+        try:
+            with in_training_mode(model):
+                return model(graph.to(next(model.parameters()).device))["inferred_force"]
+        finally:
+            model.set_is_batch_data(takes_batches)
+
+    return forces
 
 
 def _optimizer(model: nn.Module, config: dict[str, Any]) -> Auto:
@@ -21,7 +52,7 @@ def _optimizer(model: nn.Module, config: dict[str, Any]) -> Auto:
         raise ValueError(f"the peak rate is {peak}. Give a positive one.")
     return Auto(
         param_groups(model, *[{"lr_ratio": 1 / peak}] * 2),
-        lr,
+        peak,  # a warm-up sets its own rates
         weight_decay=options.get("weight_decay", 0.0),
         pretrained=bool(config["continue"]["checkpoint"]),
     )
@@ -40,12 +71,34 @@ def _restore(
         raise LAUNCHER.refusal(f"cannot continue this checkpoint. {error} {remedy}") from None
 
 
+def _restore_and_remember(
+    restore: Any, trainer: Any, weights: Any, optimizer: Any, scheduler: Any, strict: bool
+) -> None:
+    """The weights come first. An optimizer's state then brings its own memory."""
+    _restore(restore, trainer, weights, None, None, strict)
+    model = getattr(trainer.model, "module", trainer.model)
+    try:
+        trainer.optimizer.keep = remember(trainer.model, forces_of(model))
+    except InputError as error:
+        raise LAUNCHER.refusal(str(error)) from None
+    _restore(restore, trainer, None, optimizer, scheduler, strict)
+
+
+def _end_of_epoch(step: Any, trainer: Any, *arguments: Any) -> None:
+    step(trainer, *arguments)
+    if trainer.rank == 0:
+        LAUNCHER.say(drift_line(trainer.optimizer.keep))
+
+
 def main() -> None:
     config: dict[str, Any] = {}
+    keeps, theirs = "--keep" in sys.argv, [x for x in sys.argv if x != "--keep"]
 
     def read(sevenn_read: Any, *arguments: Any, **keywords: Any) -> Any:
         parts = sevenn_read(*arguments, **keywords)
         config.update(parts[1])  # the training section
+        if keeps and not config["continue"]["checkpoint"]:
+            raise LAUNCHER.refusal("--keep is for fine-tuning. Give a checkpoint under continue.")
         return parts
 
     def start(init: Any, trainer: Any, model: nn.Module, *arguments: Any, **keywords: Any) -> None:
@@ -61,9 +114,13 @@ def main() -> None:
     replacements: dict[str, Any] = {
         "sevenn.parse_input.read_config_yaml": read,
         "sevenn.train.trainer.Trainer.__init__": start,
-        "sevenn.train.trainer.Trainer.load_state_dicts": _restore,
+        "sevenn.train.trainer.Trainer.load_state_dicts": _restore_and_remember
+        if keeps
+        else _restore,
     }
-    with LAUNCHER.replacing(replacements):
+    if keeps:
+        replacements["sevenn.train.trainer.Trainer.scheduler_step"] = _end_of_epoch
+    with LAUNCHER.replacing(replacements), patch.object(sys, "argv", theirs):
         from sevenn.main import sevenn
 
         sevenn.main()

@@ -1,6 +1,7 @@
 """Trainers whose pins clash with NequIP's run in environments of their own."""
 
 import os
+import re
 import subprocess
 import sys
 from math import prod
@@ -43,6 +44,11 @@ def in_large(tmp_path):
     if not (ROOT / ".venv-large").is_dir():
         pytest.skip("fairchem and MatterSim need gigabytes; `scripts/test --large` installs them")
     return caller(ROOT / ".venv-large/bin", tmp_path)
+
+
+def drifts(printed):
+    """What was printed after each epoch, in eV/Å."""
+    return [float(x) for x in re.findall(r"remembered forces: (\d+\.\d+) eV", printed)]
 
 
 def entries_of(groups):

@@ -4,10 +4,11 @@ import ase.io
 import pytest
 import torch
 
+from mlip_muon.mace import main
 from mlip_muon.optim.structure.plan import Entry
 from tests.conftest import ROOT
 from tests.structures import molecule_frames
-from tests.trainers.conftest import assert_ran
+from tests.trainers.conftest import assert_ran, drifts
 
 EXAMPLE = ROOT / "examples/mace.sh"
 
@@ -81,12 +82,14 @@ def test_autos_multiplier_is_maces_rate_over_its_first(in_mace, tmp_path):
     options += " --multiheads_finetuning True --pt_train_file frames.xyz --restart_latest"
     options += " --stage_two --start_stage_two 1 --save_all_checkpoints --keep_checkpoints"
     for epochs in "23":
-        printed = in_mace("bash", EXAMPLE, *options.split(), "--max_num_epochs", epochs)
+        printed = in_mace("bash", EXAMPLE, *options.split(), "--keep", "--max_num_epochs", epochs)
+    assert drifts(printed) and "--foundation_model_elements True" in printed
     assert "setting learning rate to 0.0001" in printed
     first, _, last = (
         torch.load(path, weights_only=True)["optimizer"]["param_groups"]
         for path in sorted((tmp_path / "checkpoints").glob("tuned*.pt"))
     )
+    assert first[0]["keep"]["directions"].equal(last[0]["keep"]["directions"])
     assert last[0]["steps"] >= 3 * first[0]["steps"]
     assert_ran(last, last[0]["steps"], pretrained=True)
     assert [x[0]["rate_in_use"] for x in (first, last)] == pytest.approx([1, 0.1])
@@ -94,6 +97,17 @@ def test_autos_multiplier_is_maces_rate_over_its_first(in_mace, tmp_path):
         "import sys; sys.modules['mlip_muon'] = None; from mace.calculators import MACECalculator"
     )
     in_mace("python", "-c", code + "; MACECalculator('tuned_stagetwo.model', head='Default')")
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [("", "With --matrix_rule auto"), ("--keep --matrix_rule soap", "--keep works with")],
+)
+def test_it_points_to_auto(words, said, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["mlip-muon-mace", *words.split()])
+    with pytest.raises(SystemExit, match="2"):  # at the latest since MACE is not installed here
+        main()
+    assert said in capsys.readouterr().err
 
 
 def test_soap_anneals_the_rest_with_the_matrices(in_mace, tmp_path):

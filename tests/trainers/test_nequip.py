@@ -11,8 +11,9 @@ from mlip_muon import SOAP, Auto, Muon, make_plan, param_groups
 from mlip_muon import nequip as ours
 from mlip_muon.optim.structure.plan import Entry
 from tests.conftest import ROOT
-from tests.optim.reference import run, weights
+from tests.optim.reference import assert_same, run, weights
 from tests.structures import molecule_frames
+from tests.trainers.conftest import drifts
 
 nequip_model = pytest.importorskip("nequip.model")
 allegro_model = pytest.importorskip("allegro.model")
@@ -119,11 +120,24 @@ def test_train_stop_resume_and_package(tmp_path, name):
             "nequip-train", "-cp", ROOT / "examples", "-cn", name, *overrides, cwd=tmp_path
         )
 
-    assert train("first", 1).count("Share of the weights") == 1
-    train("second", 2, "+ckpt_path=first/last.ckpt")
+    keep = []
+    if name == "nequip":
+        saving = "_target_:lightning.pytorch.callbacks.ModelCheckpoint,save_last:true"
+        keep = [
+            f"trainer.callbacks=[{{{saving},dirpath:${{hydra:runtime.output_dir}}}},"
+            "{_target_:mlip_muon.nequip.Keep}]",
+            "+training_module.optimizer.pretrained=true",
+        ]
+    printed = train("first", 1, *keep)
+    assert printed.count("Share of the weights") == 1
+    printed += train("second", 2, "+ckpt_path=first/last.ckpt", *keep)
     first, second = (checkpoint(tmp_path / x)["optimizer_states"][0] for x in ("first", "second"))
     assert [x["mlip_muon"]["calls"] for x in (first, second)] == [2, 4]
     assert second["mlip_muon"]["skipped"] == 0
+    if keep:  # the second run goes on from the first one's memory
+        early, late = drifts(printed)
+        assert 0 < early < late
+        assert_same(*(x["param_groups"][0]["keep"]["directions"] for x in (first, second)))
     command("nequip-package", "build", "second/last.ckpt", "model.nequip.zip", cwd=tmp_path)
     packaged = nequip_model.ModelFromPackage(str(tmp_path / "model.nequip.zip"))
     groups = param_groups(packaged, exclude=["edge_readout"] if name == "allegro" else None)
