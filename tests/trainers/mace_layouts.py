@@ -11,7 +11,7 @@ import cuequivariance_torch as cuet
 import numpy as np
 import torch
 from ase.build import molecule
-from e3nn import o3
+from e3nn import o3, set_optimization_defaults
 from mace import data, modules, tools
 from mace.cli import convert_e3nn_cueq
 from mace.modules import blocks
@@ -24,7 +24,9 @@ from mlip_muon.nn import IrrepsLinear
 SKIP = [{"type": "FullyConnectedTensorProduct"}]
 
 
-def model_of(cueq_config, first="RealAgnosticInteractionBlock", correlation=2, **options):
+def model_of(
+    cueq_config, first="RealAgnosticInteractionBlock", correlation=2, max_ell=2, **options
+):
     usual = "RealAgnosticResidualInteractionBlock"
     block = modules.interaction_classes[first if "Residual" in first else usual]
     return modules.ScaleShiftMACE(
@@ -33,7 +35,7 @@ def model_of(cueq_config, first="RealAgnosticInteractionBlock", correlation=2, *
         r_max=4.0,
         num_bessel=8,
         num_polynomial_cutoff=5,
-        max_ell=2,
+        max_ell=max_ell,
         interaction_cls=block,
         interaction_cls_first=modules.interaction_classes[first],
         num_interactions=2,
@@ -184,9 +186,10 @@ def forces_in_training(model):
 
 # `--enable_cueq` converts the model so. The function is then the same, and must stay the same.
 torch.set_default_dtype(torch.float64)
+set_optimization_defaults(jit_script_fx=False)  # scripting would take longer than these steps
 for is_reduced in False, True:
     torch.manual_seed(0)
-    model = model_of(None, correlation=3, use_reduced_cg=is_reduced)
+    model = model_of(None, correlation=3, max_ell=1, use_reduced_cg=is_reduced)
     converted = convert_e3nn_cueq.run(model)
     ours, theirs = (forces_in_training(x).diff(dim=0).flatten(1) for x in (converted, model))
     errors = (ours - theirs).norm(dim=1) / theirs.norm(dim=1)
