@@ -1,6 +1,7 @@
 """A trained potential as an ASE calculator."""
 
 import copy
+import warnings
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from ase import Atoms
 from ase.calculators.calculator import Calculator, all_changes
+from ase.data import chemical_symbols
 from torch import Tensor
 
 from mlip_muon.compiler import require_compiler
@@ -19,12 +21,20 @@ from mlip_muon.data.neighbours import stress_volume
 from mlip_muon.data.skin import SkinList
 from mlip_muon.errors import InputError, check_choice, check_range
 from mlip_muon.potential import Potential, load_potential
+from mlip_muon.potential.bars import bars_path, load_bars
 from mlip_muon.potential.compile import Compiled, tensors_of, with_spare_frame
 from mlip_muon.potential.device import choose_device
 from mlip_muon.potential.export import SUFFIXES, Exported, load_exported
 from mlip_muon.potential.storage import restored
+from mlip_muon.sensitivity.error_bars import ErrorBars
 
-__all__ = ["PotentialCalculator"]
+__all__ = ["PotentialCalculator", "TooUncertain"]
+
+
+class TooUncertain(RuntimeError):
+    """A structure's error bars have passed the calculator's limit."""
+
+    atoms: Atoms  # a copy of that structure
 
 
 class PotentialCalculator(Calculator):
@@ -37,6 +47,9 @@ class PotentialCalculator(Calculator):
         dtype: "float32" or "float64". By default the model's own.
         compile: Compile the model at the first call. It needs a C++ compiler.
         skin: The neighbour list's margin, in Å.
+        error_bars: Their file. By default, the one that `train` put beside the model's.
+        error_limit: Raise `TooUncertain` once an atom's error bar passes this, in eV/Å.
+        check_every: How many calculations share one check of that limit, which costs 12.
     """
 
     implemented_properties = ["energy", "free_energy", "energies", "forces", "stress"]  # noqa: RUF012
@@ -49,17 +62,29 @@ class PotentialCalculator(Calculator):
         dtype: str | torch.dtype | None = None,
         compile: bool = False,
         skin: float = 0.5,
+        error_bars: str | PathLike[str] | None = None,
+        error_limit: float | None = None,
+        check_every: int = 50,
     ) -> None:
         super().__init__()
         check_range("skin", skin, 0, 10)
+        check_range("check_every", check_every, 1, 1e12)
+        if error_limit is not None:
+            check_range("error_limit", error_limit, 0, 1e6)
+        needs_bars = error_bars is not None or error_limit is not None
+        if error_bars is None and not isinstance(model, Potential):
+            error_bars = bars_path(model)
         if dtype is not None:
             dtype = check_choice("dtype", str(dtype).removeprefix("torch."), ("float32", "float64"))
         self._function: Exported
         self._arguments: dict[str, Any]
         self._arguments = {"device": device, "dtype": dtype, "compile": compile, "skin": skin}
+        self._arguments |= {"error_limit": error_limit, "check_every": check_every}
+        self._arguments["error_bars"] = error_bars and Path(error_bars).absolute()
         if not isinstance(model, Potential) and Path(model).suffix in SUFFIXES:
             self._function, header = load_exported(model := Path(model).absolute())
             cutoff, self.elements = header["cutoff"], header["elements"]
+            isolated = header.get("isolated", [])
             self.device, self.dtype = (
                 choose_device(header["device"]),
                 getattr(torch, header["dtype"]),
@@ -74,11 +99,33 @@ class PotentialCalculator(Calculator):
         else:
             model = copy.deepcopy(model) if isinstance(model, Potential) else load_potential(model)
             cutoff, self.elements = model.config.cutoff, model.elements
+            isolated = model.card.get("isolated", [])
             self.device = choose_device(str(device or "cpu"))
             self.dtype = getattr(torch, dtype) if dtype else model.dtype
             model.to(self.device, self.dtype).eval().requires_grad_(False)
             self._function = _as_function(model, compile)
         self._arguments["model"], self.neighbours = model, SkinList(cutoff, skin)
+        self._guessed = sorted(set(self.elements) - set(isolated))  # as isolated atoms
+        self._calculations = 0
+        self._bars: ErrorBars | None = None
+        if needs_bars:
+            self._loaded_bars()
+
+    def _loaded_bars(self) -> ErrorBars:
+        if self._bars is None:
+            model, path = self._arguments["model"], self._arguments["error_bars"]
+            if not isinstance(model, Potential):
+                raise InputError("an exported model has no error bars. Load the model.safetensors.")
+            if path is None:
+                raise InputError("the model has no error bars. Give their file as error_bars.")
+            self._bars = load_bars(path, model, self._arguments["compile"] and model.shifts.is_cpu)
+        return self._bars
+
+    @torch.inference_mode(False)
+    def get_error_bars(self, atoms: Atoms, confidence: float | None = None) -> np.ndarray:
+        """[atoms] in eV/Å: each force's expected error, or a bound of this `confidence`, as 0.9."""
+        bars = self._loaded_bars()
+        return (1.0 if confidence is None else bars.factor(confidence)) * bars(atoms)
 
     def set(self, **changes: Any) -> dict[str, Any]:
         if changes:
@@ -89,14 +136,18 @@ class PotentialCalculator(Calculator):
         """Compiled code does not pickle, so a copy is made anew. An exported file must remain."""
         arguments = dict(self._arguments)
         if isinstance(model := arguments["model"], Potential):
-            arguments["model"] = model.config, model.elements, model.state_dict()
-        return {"arguments": arguments, "atoms": self.atoms, "results": self.results}
+            arguments["model"] = model.config, model.elements, model.state_dict(), model.card
+        state = {"arguments": arguments, "bars": arguments.pop("error_bars")}
+        if self._bars is not None:
+            arguments["error_bars"] = state["bars"]
+        return {**state, "atoms": self.atoms, "results": self.results}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         arguments = dict(state["arguments"])
         if isinstance(arguments["model"], tuple):
             arguments["model"] = restored(*arguments["model"])
         PotentialCalculator.__init__(self, **arguments)
+        self._arguments["error_bars"] = state.get("bars")  # read when they are first asked for
         self.atoms, self.results = state["atoms"], state["results"]
 
     @torch.inference_mode(False)
@@ -110,6 +161,7 @@ class PotentialCalculator(Calculator):
             raise InputError("there are no atoms to calculate.")
         check_elements(atoms.numbers, self.elements)
         pairs, vectors = self.neighbours(atoms)
+        self._warn_of_lone_atoms(atoms.numbers, pairs)
         volume = stress_volume(atoms)
         inputs = (
             torch.tensor(atoms.numbers, dtype=torch.int64),
@@ -121,10 +173,40 @@ class PotentialCalculator(Calculator):
         energy, forces, stress, energies = (x.double().cpu().numpy() for x in outputs)
         if not np.isfinite(forces).all():
             raise InputError("the forces are not finite. Look for atoms that lie on one another.")
+        self._check_limit(atoms)
         self.results = {"energy": float(energy), "free_energy": float(energy)}
         self.results |= {"energies": energies, "forces": forces}
         if np.isfinite(volume):
             self.results["stress"] = stress
+
+    def _warn_of_lone_atoms(self, numbers: np.ndarray, pairs: np.ndarray) -> None:
+        if not self._guessed:
+            return
+        lone = numbers[np.bincount(pairs.ravel(), minlength=len(numbers)) == 0]
+        if symbols := [chemical_symbols[z] for z in self._guessed if z in lone]:
+            self._guessed = []
+            warnings.warn(
+                f"an atom of {' and '.join(symbols)} has no neighbour, and the model has no record "
+                "of an isolated atom's energy, so cohesive and dissociation energies may be off by "
+                "several eV. Train with --isolated-atoms.",
+                stacklevel=2,
+            )
+
+    def _check_limit(self, atoms: Atoms) -> None:
+        """A failed check is not counted, so the next structure is checked too."""
+        limit = self._arguments["error_limit"]
+        if limit is not None and self._calculations % self._arguments["check_every"] == 0:
+            bars = self.get_error_bars(atoms)
+            if bars[worst := int(bars.argmax())] > limit:
+                error = TooUncertain(
+                    f"the force on atom {worst} ({atoms.symbols[worst]}) has an error bar of "
+                    f"{bars[worst]:.3g} eV/Å, past the limit of {limit:g}, after "
+                    f"{self._calculations} calculations. Label frames like this one and fine-tune, "
+                    "or raise error_limit."
+                )
+                error.atoms = atoms.copy()
+                raise error
+        self._calculations += 1
 
 
 def _as_function(model: Potential, compile: bool) -> Exported:

@@ -37,7 +37,9 @@ def _evaluate(parser: Parser, words: Sequence[str]) -> None:
     """Print a model's errors on labelled structures."""
     from mlip_muon.data import ReadConfig
     from mlip_muon.potential import load_potential
+    from mlip_muon.potential.bars import bars_path, load_bars
     from mlip_muon.potential.device import choose_device
+    from mlip_muon.training.bars import verdict
     from mlip_muon.training.metrics import error_table
     from mlip_muon.training.report import detail_tables, evaluate
 
@@ -45,30 +47,78 @@ def _evaluate(parser: Parser, words: Sequence[str]) -> None:
     parser.add_argument("data", nargs="+", help="Files that ASE can read.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object, in eV and Å.")
     parser.add_argument(
-        "--details", action="store_true", help="With --json, add each config_type and element."
+        "--details",
+        action="store_true",
+        help="With --json, add each config_type and element, and the error bars.",
     )
     parser.add_argument("--predictions", help="Write them to this new extended XYZ file.")
+    parser.add_argument("--plot", help="Draw how well the error bars hold into this .png.")
     parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:N or auto.")
     add_options(parser, ReadConfig)
     flags = parser.read(words)
     model = load_potential(flags.model).to(choose_device(flags.device))
     config, details = build(ReadConfig, flags), flags.details or not flags.json
-    found = evaluate(model, flags.data, config, details=details, predictions=flags.predictions)
+    beside = bars_path(flags.model)
+    bars = load_bars(beside, model) if flags.plot or (details and beside.exists()) else None
+    options = {"predictions": flags.predictions, "error_bars": bars, "plot": flags.plot}
+    found = evaluate(model, flags.data, config, details=details, **options)
     if flags.json:
         print(json.dumps(found))
     else:
         print(f"{found['frames']} frames\n{error_table({'': found})}{detail_tables(found)}")
+        if "error_bars" in found:
+            print(f"\n{verdict(found['error_bars'])}")
+
+
+def _select(parser: Parser, words: Sequence[str]) -> None:
+    """Write the frames to label next: uncertain, and unlike each other."""
+    from mlip_muon.potential import load_potential
+    from mlip_muon.potential.bars import bars_path, load_bars
+    from mlip_muon.potential.device import choose_device
+    from mlip_muon.training.candidates import write_selection
+
+    parser.add_argument("model", help="A model.safetensors, with its error bars beside it.")
+    parser.add_argument("candidates", nargs="+", help="Files that ASE can read, in Å.")
+    parser.add_argument("--count", type=int, required=True, help="How many frames to choose.")
+    parser.add_argument("--out", required=True, help="The new extended XYZ file.")
+    parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:N or auto.")
+    flags = parser.read(words)
+    model = load_potential(flags.model).to(choose_device(flags.device))
+    bars = load_bars(bars_path(flags.model), model)
+    pool = write_selection(bars, flags.candidates, flags.count, flags.out)
+    print(f"Wrote {flags.count} of {pool} frames to {flags.out}.")
+
+
+def _compare(parser: Parser, words: Sequence[str]) -> None:
+    """Train with Auto and with AdamW for equal times, and plot their errors."""
+    from mlip_muon.training import TrainConfig
+    from mlip_muon.training.compare import FIXED, compare
+
+    parser.add_argument("data", nargs="+", help="Files that ASE can read.")
+    parser.add_argument(
+        "--minutes", type=float, default=5.0, help="Of training, for all four runs."
+    )
+    parser.add_argument("--out", default="compare.png", help="The plot to write.")
+    parser.add_argument("--config", help="A YAML file as for train. The flags below count in it.")
+    add_options(parser, TrainConfig, without=FIXED)
+    flags = parser.read(words)
+    from_file = read_file(Path(flags.config), TrainConfig) if flags.config else {}
+    config = build(TrainConfig, flags, {k: x for k, x in from_file.items() if k not in FIXED})
+    print(compare(flags.data, config, flags.minutes, Path(flags.out)))
 
 
 def _inspect(parser: Parser, words: Sequence[str]) -> None:
-    """Show what is read from files, before a long run."""
+    """Show what is read from data files, or what a model is."""
     from mlip_muon.data import ReadConfig
     from mlip_muon.data.summary import summarise
 
-    parser.add_argument("data", nargs="+", help="Files that ASE can read.")
+    parser.add_argument("data", nargs="+", help="Files that ASE can read, or one model.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object, in eV and Å.")
     add_options(parser, ReadConfig)
     flags = parser.read(words)
+    if any(Path(x).suffix in (".safetensors", ".pt", ".pt2") for x in flags.data):
+        _inspect_model(flags.data, flags.json)
+        return
     found = summarise(flags.data, build(ReadConfig, flags))
     if flags.json:
         print(json.dumps(found))
@@ -77,6 +127,20 @@ def _inspect(parser: Parser, words: Sequence[str]) -> None:
     for kind, unit in ("energy", "eV"), ("forces", "eV/Å"), ("stress", "eV/Å³"):
         line = "{frames} frames, from {key}; mean {mean:.6g}, rms {rms:.6g} " + unit
         print(f"{kind}: {line.format(**found[kind]) if found[kind]['frames'] else 'none'}")
+
+
+def _inspect_model(paths: list[str], as_json: bool) -> None:
+    from mlip_muon.potential.description import describe
+    from mlip_muon.training.card import as_text
+
+    if len(paths) > 1:
+        raise InputError("inspect takes data files, or one model. Give the model by itself.")
+    if Path(paths[0]).suffix != ".safetensors":
+        raise InputError(
+            f"{paths[0]} may hold code, and is not opened. Give the model.safetensors."
+        )
+    found = describe(paths[0])
+    print(json.dumps(found) if as_json else as_text(found))
 
 
 def _export(parser: Parser, words: Sequence[str]) -> None:
@@ -93,7 +157,14 @@ def _export(parser: Parser, words: Sequence[str]) -> None:
     print(f"Wrote {flags.out}, which agrees with {flags.model}.")
 
 
-COMMANDS = {"train": _train, "evaluate": _evaluate, "inspect": _inspect, "export": _export}
+COMMANDS = {
+    "train": _train,
+    "evaluate": _evaluate,
+    "inspect": _inspect,
+    "select": _select,
+    "compare": _compare,
+    "export": _export,
+}
 
 
 class _Console(logging.Handler):

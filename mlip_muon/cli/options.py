@@ -1,7 +1,7 @@
 """Flags and YAML files from the dataclasses that document the options."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -47,16 +47,20 @@ def _fields(cls: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any, str]]:
             )
 
 
-def add_options(parser: Parser, cls: Any) -> None:
+def add_options(parser: Parser, cls: Any, without: Collection[str] = ()) -> None:
     """A flag that is not given stays None, so that it does not hide a file's value."""
     for name, kind, default, text in _fields(cls):
+        if name in without:
+            continue
         flags = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
         how: dict[str, Any] = {"type": kind, "metavar": "X"}
         if kind is bool:
             how = {"action": jsonargparse.ActionYesNo(no_prefix="no-"), "default": None}
         elif kind == list[str]:
             how = {"type": str, "nargs": "+", "metavar": "X"}
-        text += "" if default in (None, [], False) else f" Default: {default}."
+        elif isinstance(default, dict):  # its class reads the text
+            how["type"] = str
+        text += "" if default in (None, [], {}, False) else f" Default: {default}."
         parser.add_argument(*flags, help=text, **how)
 
 
@@ -64,8 +68,8 @@ def read_file(path: Path, cls: Any) -> dict[str, Any]:
     """The options in a YAML file, by dotted name."""
     parser = Parser(prog="mlip-muon train", exit_on_error=False)
     names = []
-    for name, kind, _, _ in _fields(cls):
-        parser.add_argument(f"--{name}", type=kind)
+    for name, kind, default, _ in _fields(cls):
+        parser.add_argument(f"--{name}", type=Any if isinstance(default, dict) else kind)
         names.append(name)
     with located(str(path)):
         try:
@@ -107,7 +111,7 @@ def build(cls: Any, flags: Any, from_file: dict[str, Any] | None = None) -> Any:
     """The defaults, under the file's values, under the flags."""
     values = dict(from_file or {})
     for name, _, default, _ in _fields(cls):
-        if flags[name] is not None:
+        if flags.get(name) is not None:
             values[name] = flags[name]
         elif values.get(name, default) is None and default is not None:
             raise InputError(f"{name} has no value. Give it one, or remove its line.")

@@ -1,6 +1,6 @@
 """The constants that a model takes from its training data."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,16 +18,22 @@ class Statistics(NamedTuple):
 
 
 def statistics(
-    dataset: Dataset, indices: np.ndarray | None = None, elements: Sequence[int] | None = None
+    dataset: Dataset,
+    indices: np.ndarray | None = None,
+    elements: Sequence[int] | None = None,
+    isolated: Mapping[int, float] | None = None,
 ) -> Statistics:
-    """Of the frames at `indices`, or of all. By default, the elements are those of all frames."""
+    """Of the frames at `indices`, or of all. By default, the elements are those of all frames.
+
+    `isolated` has energies of isolated atoms in eV, by atomic number, beside those in the data.
+    """
     indices = np.arange(len(dataset)) if indices is None else indices
     elements = list(elements or np.flatnonzero(dataset.composition.any(0)).tolist())
     rows = dataset.records[indices]
     counts = dataset.composition[:, elements][indices]
-    references = reference_energies(dataset)
+    references = reference_energies(dataset, isolated)
     shifts = np.array([references.get(z, 0.0) for z in elements])
-    shifts += fit_shifts(dataset, indices, elements, rows["energy"] - counts @ shifts)
+    shifts += fit_shifts(dataset, indices, elements, rows["energy"] - counts @ shifts, references)
     with_forces = rows[np.isfinite(rows["forces_squared"])]
     scale = np.sqrt(with_forces["forces_squared"].sum() / max(3 * with_forces["atoms"].sum(), 1))
     neighbours = max(2 * rows["pairs"].sum() / rows["atoms"].sum(), 1.0)
@@ -42,22 +48,29 @@ def is_isolated(dataset: Dataset) -> np.ndarray:
     return (dataset.records["atoms"] == 1) & (dataset.records["pairs"] == 0)
 
 
-def reference_energies(dataset: Dataset) -> dict[int, float]:
-    """The energy of each isolated atom in the data, in eV."""
+def reference_energies(
+    dataset: Dataset, given: Mapping[int, float] | None = None
+) -> dict[int, float]:
+    """The energy of each isolated atom in the data, in eV. Those `given` win."""
     lone = is_isolated(dataset) & np.isfinite(dataset.records["energy"])
     numbers, energies = dataset.composition[lone].argmax(1), dataset.records["energy"][lone]
-    return {int(z): float(energies[numbers == z].mean()) for z in np.unique(numbers)}
+    found = {int(z): float(energies[numbers == z].mean()) for z in np.unique(numbers)}
+    return found | dict(given or {})
 
 
 def fit_shifts(
-    dataset: Dataset, indices: np.ndarray, elements: Sequence[int], residuals: np.ndarray
+    dataset: Dataset,
+    indices: np.ndarray,
+    elements: Sequence[int],
+    residuals: np.ndarray,
+    fixed: Collection[int],
 ) -> np.ndarray:
     """The change of each element's shift that best removes these energy residuals, per atom.
 
-    Elements with an isolated atom keep theirs. Where compositions do not tell elements apart,
+    The `fixed` elements keep theirs. Where compositions do not tell elements apart,
     the change is the smallest.
     """
-    free = ~np.isin(elements, list(reference_energies(dataset)))
+    free = ~np.isin(elements, list(fixed))
     known = np.isfinite(residuals)
     atoms = dataset.records["atoms"][indices][known]
     fractions = dataset.composition[:, np.array(elements)[free]][indices][known] / atoms[:, None]

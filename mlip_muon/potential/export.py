@@ -88,6 +88,7 @@ def export(model: Potential, path: Path) -> None:
         "format": FORMAT,
         "cutoff": model.config.cutoff,
         "elements": model.elements,
+        "isolated": model.card.get("isolated", []),
         "units": {"energy": "eV", "length": "Angstrom"},
         "dtype": str(model.dtype).removeprefix("torch."),
         "device": str(model.shifts.device),

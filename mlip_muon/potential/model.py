@@ -16,6 +16,7 @@ from mlip_muon.nn.linear import IrrepsLinear
 from mlip_muon.nn.radial import radial_basis
 from mlip_muon.potential.config import ModelConfig
 from mlip_muon.potential.derivatives import Prediction, differentiate
+from mlip_muon.potential.limits import Limits, pair_kinds, per_atom, tapered
 from mlip_muon.potential.repulsion import core_share, zbl
 
 # What the weights mean. It is part of the state dict, so that they keep that meaning.
@@ -42,6 +43,8 @@ class Potential(nn.Module):
     numbers: Tensor
     revision: Tensor
     radii: Tensor | None  # [elements] in Å; None without repulsion
+    limits: Limits | None  # of its data; `train` sets them, for a model with repulsion
+    card: dict[str, Any]  # what `train` says of it, as JSON
 
     def __init__(
         self,
@@ -61,6 +64,8 @@ class Potential(nn.Module):
         self.register_buffer("revision", torch.tensor(REVISION))
         radii = torch.tensor(covalent_radii[list(self.elements)]) if repulsion else None
         self.register_buffer("radii", radii)
+        self.register_module("limits", None)
+        self.card = {}
 
         radial = [config.radial_basis] + [config.radial_width] * config.radial_depth
         degrees = [0] + [config.l_max] * (config.layers - 1) + [0]
@@ -96,23 +101,35 @@ class Potential(nn.Module):
         one_hot = is_element.to(self.dtype)
         lengths = graph.vectors.square().sum(-1).sqrt()
         is_first = self.revision == 1
-        basis = radial_basis(lengths, self.config.cutoff, self.config.radial_basis, is_first)
-        fixed = (is_element * self.shifts).sum(-1) / is_element.sum(-1)  # 0 / 0 if unknown
+        cutoff, limits = self.config.cutoff, self.limits
+        held = lengths if limits is None else limits.held(lengths, pair_kinds(graph, self.numbers))
+        basis = radial_basis(held, cutoff, self.config.radial_basis, is_first)
+        shifts = (is_element * self.shifts).sum(-1) / is_element.sum(-1)  # 0 / 0 if unknown
+        fixed = shifts
         if self.radii is not None:
-            radii = (is_element * self.radii).sum(-1).to(self.dtype)
-            share = core_share(lengths, radii[graph.pairs].sum(1), self.config.cutoff)
+            bonds = (is_element * self.radii).sum(-1).to(self.dtype)[graph.pairs].sum(1)
+            share = core_share(held, bonds, cutoff)
             # The radial network has no bias, so a pair with no basis sends no message.
             basis = basis * (1 - share).unsqueeze(-1)
-            half = (share * zbl(lengths, graph.numbers[graph.pairs].to(self.dtype)) / 2).double()
-            fixed = fixed.index_add(0, graph.pairs[:, 0], half)
-            fixed = fixed.index_add(0, graph.pairs[:, 1], half)
+            charges = graph.numbers[graph.pairs].to(self.dtype)
+            nuclear = zbl(lengths, charges)
+            repulsion = share * nuclear
+            if limits is not None:  # the work of the way that the network does not see
+                rest = torch.where(held > lengths, nuclear - zbl(held, charges), 0)
+                repulsion = repulsion + (1 - share) * rest
+            fixed = shifts + per_atom((repulsion / 2).double(), graph)
         edges = Edges(graph.pairs, basis, self.harmonics(graph.vectors / lengths.unsqueeze(-1)))
         gain = (1 / torch.where(is_first, self.neighbours, self.neighbours.sqrt())).to(self.dtype)
         features = [(one_hot @ self.embedding.weight).unsqueeze(1)]
         for layer in self.layers:
             features = layer(features, one_hot, edges, gain)
         learned = self.readout.mix(features)[0].flatten().double()
-        return learned * self.scale + fixed
+        energies = learned * self.scale + fixed
+        if limits is None:
+            return energies
+        # Many neighbours at once can leave the data though no single one is too close.
+        alone = shifts + per_atom((nuclear * tapered(lengths, cutoff) / 2).double(), graph)
+        return energies + limits.crowded_share(graph, lengths, bonds) * (alone - energies)
 
     def fuse(self, enabled: bool = True) -> Self:
         """Use generated kernels for the convolutions on the CPU. They need a C++ compiler."""
@@ -130,11 +147,16 @@ class Potential(nn.Module):
                 self.radii = None
             elif self.radii is None:
                 self.radii = torch.empty_like(self.shifts)
+            if f"{prefix}limits.reach" not in state_dict:
+                self.limits = None
+            elif self.limits is None:
+                self.limits = Limits(len(self.elements), self.config.cutoff).to(self.shifts.device)
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state["_buffers"].setdefault("radii", None)  # pickled before there was repulsion
-        super().__setstate__(state)
+        state["_modules"].setdefault("limits", None)
+        super().__setstate__({"card": {}} | state)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Keep shifts and coefficients in float64 through `.float()` and `.to(dtype)`."""

@@ -19,10 +19,12 @@ def zbl(lengths: Tensor, charges: Tensor) -> Tensor:
 
 
 def core_share(lengths: Tensor, bonds: Tensor, cutoff: float) -> Tensor:
-    """[pairs]: 1 up to `INNER` times the `bonds`, and 0 from `OUTER` or the cutoff on. All in Å.
-
-    It has two continuous derivatives, as the cutoff has.
-    """
+    """[pairs]: 1 up to `INNER` times the `bonds`, and 0 from `OUTER` or the cutoff on. All in Å."""
     reach = (OUTER * bonds).clamp(max=cutoff)
-    t = ((1 - lengths / reach) / (1 - INNER / OUTER)).clamp(0, 1)
+    return smooth_step((1 - lengths / reach) / (1 - INNER / OUTER))
+
+
+def smooth_step(t: Tensor) -> Tensor:
+    """From 0 at t = 0 to 1 at t = 1, with two continuous derivatives, as the cutoff has."""
+    t = t.clamp(0, 1)
     return t**3 * (10 + t * (6 * t - 15))

@@ -14,8 +14,9 @@ from mlip_muon.errors import InputError, check_format
 from mlip_muon.files import write_atomically
 from mlip_muon.training.config import TrainConfig
 
-FORMAT = 4
-FREE = ("compile", "device", "validation")  # may change on resuming; the data are compared
+FORMAT = 5
+# These may change on resuming. The validation frames themselves are compared.
+FREE = ("compile", "device", "validation", "error_bars", "log")
 
 
 def identity(config: TrainConfig, dataset: Dataset) -> dict[str, Any]:
@@ -66,6 +67,9 @@ def _upgrade(content: dict[str, Any]) -> None:
         content["literal"] = True
         options |= dict.fromkeys(["forces_unit", "stress_unit", "head"])
         options |= {"stress_sign": "ase", "repulsion": False}
+    if content["format"] < 5:
+        content |= {"limits": None, "keep": None}
+        options |= {"isolated_atoms": {}, "keep": False}
 
 
 def _flat(options: dict[str, Any]) -> dict[str, Any]:

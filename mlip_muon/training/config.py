@@ -4,11 +4,18 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
+from ase.data import atomic_numbers
+
 from mlip_muon.data.config import ReadConfig
 from mlip_muon.errors import InputError, check_choice, check_range
 from mlip_muon.potential.config import ModelConfig
+from mlip_muon.training.isolated import checked_energies
 
-OPTIMIZERS = ("auto", "soap", "muon", "adamw")
+CHOICES = {
+    "optimizer": ("auto", "soap", "muon", "adamw"),
+    "dtype": ("float32", "float64"),
+    "log": ("tensorboard", "wandb"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,8 +42,12 @@ class TrainConfig(ReadConfig):
         validation_fraction: The share of the frames that is held out to choose the best model.
         validation: Files whose frames choose the best model, so that none is held out.
         repulsion: Let atoms that are far too close repel as nuclei do. For a new model.
+        isolated_atoms: The energy of each element's isolated atom in eV, as H=-13.6,O=-2041.8.
         init: A saved model to fine-tune. Its architecture takes the place of `model`.
+        keep: With `init`, step around what that model knows, and print how far it has drifted.
         freeze: Regular expressions for the names of parameters that are not trained.
+        error_bars: At the end, store calibrated error bars beside the model.
+        log: Also record the run in tensorboard or wandb.
         compile: Compile the training step. It needs a C++ compiler and takes minutes once.
         device: cpu, cuda, cuda:N, or auto for a GPU if there is one.
         dtype: float32 or float64.
@@ -60,8 +71,12 @@ class TrainConfig(ReadConfig):
     validation_fraction: float = 0.1
     validation: list[str] = field(default_factory=list)
     repulsion: bool = True
+    isolated_atoms: dict[str, float] = field(default_factory=dict)
     init: str | None = None
+    keep: bool = False
     freeze: list[str] = field(default_factory=list)
+    error_bars: bool = True
+    log: str | None = None
     compile: bool = False
     device: str = "auto"
     dtype: str = "float32"
@@ -72,8 +87,9 @@ class TrainConfig(ReadConfig):
         files: Any = self.validation
         files = [files] if isinstance(files, str | os.PathLike) else files
         object.__setattr__(self, "validation", [os.fspath(file) for file in files])
-        for name, choices in ("optimizer", OPTIMIZERS), ("dtype", ("float32", "float64")):
-            if name == "dtype" or self.optimizer is not None:
+        object.__setattr__(self, "isolated_atoms", checked_energies(self.isolated_atoms))
+        for name, choices in CHOICES.items():
+            if name == "dtype" or getattr(self, name) is not None:
                 object.__setattr__(self, name, check_choice(name, getattr(self, name), choices))
         limits = {
             "epochs": (1, 1e7),
@@ -96,6 +112,11 @@ class TrainConfig(ReadConfig):
                 check_range(name, getattr(self, name), low, high)
         if not any(self.loss_weights):
             raise InputError("all three weights of the loss are 0. Make one of them positive.")
+        if self.keep and not (self.init and self.chosen_optimizer == "auto"):
+            raise InputError(
+                "keep is for fine-tuning with auto. Give --init MODEL, and --optimizer auto if you "
+                "give a rate."
+            )
         if self.soap_options and self.optimizer not in ("soap", None):
             raise InputError(
                 f"soap_{min(self.soap_options)} does not apply to {self.optimizer}. Remove it, or "
@@ -111,6 +132,11 @@ class TrainConfig(ReadConfig):
     def soap_options(self) -> dict[str, float]:
         given = {"anneal": self.soap_anneal, "power": self.soap_power}
         return {name: value for name, value in given.items() if value is not None}
+
+    @property
+    def references(self) -> dict[int, float]:
+        """`isolated_atoms`, by atomic number."""
+        return {atomic_numbers[symbol]: x for symbol, x in self.isolated_atoms.items()}
 
     @property
     def loss_weights(self) -> tuple[float, float, float]:

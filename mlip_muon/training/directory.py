@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 
 from mlip_muon.errors import InputError
 from mlip_muon.files import write_atomically
+from mlip_muon.potential.bars import bars_path
 from mlip_muon.training.checkpoint import load_checkpoint
 from mlip_muon.training.config import TrainConfig
 
@@ -23,6 +24,7 @@ class RunDirectory:
         self.path = path
         self.checkpoint = path / "checkpoint.pt"
         self.model = path / "model.safetensors"
+        self.bars = bars_path(self.model)
         self.config = path / "config.yaml"
         self.history = path / "history.jsonl"
         self.curve = path / "learning_curve.png"
@@ -32,7 +34,7 @@ class RunDirectory:
 
     def _results(self) -> list[Path]:
         """In the order in which they can be removed, leaving a run that still resumes."""
-        return [self.parity, self.curve, self.history, self.model, self.checkpoint]
+        return [self.parity, self.curve, self.history, self.bars, self.model, self.checkpoint]
 
     def inspect(self, resume: bool, overwrite: bool) -> dict[str, Any] | None:
         """The checkpoint to resume from, if any. It locks a directory that exists."""

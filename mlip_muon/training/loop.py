@@ -13,6 +13,7 @@ from mlip_muon.data import Dataset, Graph, Labels
 from mlip_muon.optim import SOAP, Auto, Muon
 from mlip_muon.optim.optimizer import BlockOptimizer
 from mlip_muon.potential import Potential
+from mlip_muon.sensitivity.memory import Memory
 from mlip_muon.training.config import TrainConfig
 from mlip_muon.training.distributed import Team
 from mlip_muon.training.feed import feed
@@ -27,7 +28,10 @@ FINE_TUNING_LR = {"soap": 0.01}  # its own would undo what a model has learned
 
 
 def make_optimizer(
-    model: Potential, config: TrainConfig, has_new_elements: bool = False
+    model: Potential,
+    config: TrainConfig,
+    has_new_elements: bool = False,
+    keep: Memory | None = None,
 ) -> torch.optim.Optimizer:
     name = config.chosen_optimizer
     options: dict[str, Any] = {"weight_decay": config.weight_decay, **config.soap_options}
@@ -39,7 +43,8 @@ def make_optimizer(
     if lr := config.lr or (config.init and FINE_TUNING_LR.get(name)):
         options["lr"] = lr
     if name == "auto":
-        options["pretrained"] = bool(config.init) and not has_new_elements
+        options["pretrained"] = bool(config.init) and (config.keep or not has_new_elements)
+        options["keep"] = keep
     return CLASSES[name](model, compile=config.compile, **options)
 
 
@@ -77,18 +82,22 @@ class Trainer:
     def epoch(self) -> Iterator[float]:
         """Take the rest of this epoch's steps, and yield the run's progress after each."""
         at, config = self.position, self.config
-        order = np.random.default_rng([config.seed, at.epoch]).permutation(self.indices)
-        batches = self.dataset.partition(order, config.batch_size, config.batch_edges)
+        batches = self.batches(at.epoch)
         for inputs in feed(self._load, batches[at.batch :], self.team.device):
             self._read_ahead = inputs
-            factor = rate_factor(
-                (at.epoch + (at.batch + 0.5) / len(batches)) / config.epochs, config.warmup
-            )
-            for group, peak in zip(self.optimizer.param_groups, self.peaks, strict=True):
-                group["lr"] = peak * factor
+            progress = (at.epoch + (at.batch + 0.5) / len(batches)) / config.epochs
+            self.set_rate(rate_factor(progress, config.warmup))
             self.step(batches[at.batch])
             at.batch, at.step = at.batch + 1, at.step + 1
             yield (at.epoch + at.batch / len(batches)) / config.epochs
+
+    def batches(self, epoch: int) -> list[np.ndarray]:
+        order = np.random.default_rng([self.config.seed, epoch]).permutation(self.indices)
+        return self.dataset.partition(order, self.config.batch_size, self.config.batch_edges)
+
+    def set_rate(self, factor: float) -> None:
+        for group, peak in zip(self.optimizer.param_groups, self.peaks, strict=True):
+            group["lr"] = peak * factor
 
     def step(self, batch: np.ndarray) -> None:
         (inputs,) = (

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,25 +13,32 @@ from ase.data import chemical_symbols
 from mlip_muon.compiler import require_compiler
 from mlip_muon.data import Dataset
 from mlip_muon.data.sources import Sources
+from mlip_muon.data.statistics import reference_energies
 from mlip_muon.errors import InputError
-from mlip_muon.potential import ModelConfig, Potential, load_potential
+from mlip_muon.potential import ModelConfig, Potential, forces_of, load_potential
 from mlip_muon.potential.elements import with_elements
+from mlip_muon.potential.limits import Limits
 from mlip_muon.potential.repulsion import OUTER
 from mlip_muon.potential.storage import restored
+from mlip_muon.sensitivity.memory import Memory, remember
 from mlip_muon.training import setup, split
 from mlip_muon.training.checkpoint import as_it_began, check_same_data, check_same_options, identity
 from mlip_muon.training.config import TrainConfig
 from mlip_muon.training.distributed import Team
 from mlip_muon.training.loop import Trainer, make_optimizer
 from mlip_muon.training.objective import Objective
+from mlip_muon.training.tracking import require_logger
+
+MOST_BINDING = 20  # eV/atom; tungsten has 9
 
 logger = logging.getLogger("mlip_muon")
 
 
 def prepare(
     data: Sources, config: TrainConfig, checkpoint: Any, team: Team
-) -> tuple[Trainer, np.ndarray]:
-    """The trainer, and the indices of the validation frames."""
+) -> tuple[Trainer, np.ndarray, Limits | None]:
+    """The trainer, the indices of the validation frames, and the limits of the finished model."""
+    require_logger(config.log)
     if config.compile:
         require_compiler(team.device)
     config, model = _resumed(config, checkpoint) if checkpoint else _fresh(config, team)
@@ -48,6 +56,7 @@ def prepare(
         kept, held = split.checked(dataset, config, indices, held)
     else:
         kept, held = split.split(dataset, config, indices, literal)
+    _check_isolated(dataset, kept, elements, config)
     if team.leads:
         _describe(dataset, kept, held, config)
 
@@ -57,16 +66,63 @@ def prepare(
         if team.leads:
             logger.info("New to the model: %s.", ", ".join(chemical_symbols[z] for z in new))
     model = (model or setup.new_model(dataset, kept, config, elements)).to(team.device, dtype)
+    limits = _limits(model, dataset, kept if config.validation else indices, config, checkpoint)
+    model.limits, model.card = None, {}  # they change nothing on training frames, but take time
     if config.compile and team.device.type == "cpu":
         model.fuse()
     if config.init and not checkpoint:  # new data often have another zero of energy
-        setup.refit_shifts(model, dataset, kept, team)
+        setup.refit_shifts(model, dataset, kept, team, config.references)
     setup.freeze(model, config.freeze)
+    keep = _memory(model, known, checkpoint, team) if config.keep else None
     try:
-        optimizer = make_optimizer(model, config, bool(new))
+        optimizer = make_optimizer(model, config, bool(new), keep)
     except ValueError as error:
         raise InputError(f"{error} Or freeze fewer parts, or use --optimizer adamw.") from None
-    return Trainer(Objective(model, config.compile), optimizer, dataset, kept, config, team), held
+    objective = Objective(model, config.compile)
+    return Trainer(objective, optimizer, dataset, kept, config, team), held, limits
+
+
+def _memory(model: Potential, known: Sequence[int], checkpoint: Any, team: Team) -> Memory:
+    """Of the model that the run began with, and the same in every process."""
+    forces = forces_of(model)
+    if checkpoint:
+        return Memory(model, forces, checkpoint["keep"])
+    state = team.from_leader(lambda: remember(model, forces, elements=known).state)
+    return Memory(model, forces, state)
+
+
+def _limits(
+    model: Potential, dataset: Dataset, frames: np.ndarray, config: TrainConfig, checkpoint: Any
+) -> Limits | None:
+    if checkpoint:
+        if checkpoint["limits"] is None:
+            return None
+        limits = Limits(len(model.elements), model.config.cutoff)
+        limits.load_state_dict(checkpoint["limits"])
+        return limits
+    # A starting model without limits may know shorter distances than the new frames have.
+    if not config.repulsion or (config.init and model.limits is None):
+        return None
+    return setup.widened_limits(model, dataset, frames)
+
+
+def _check_isolated(
+    dataset: Dataset, kept: np.ndarray, elements: list[int], config: TrainConfig
+) -> None:
+    """Energies in another unit, or from another program, would give a wrong model in silence."""
+    if not config.references:
+        return
+    known = reference_energies(dataset, config.references)
+    if missing := [chemical_symbols[z] for z in elements if z not in known]:
+        raise InputError(f"isolated_atoms lacks {', '.join(missing)}. Give every element's energy.")
+    rows = dataset.records[kept]
+    apart = dataset.composition[:, elements][kept] @ [known[z] for z in elements]
+    binding = ((apart - rows["energy"]) / rows["atoms"])[np.isfinite(rows["energy"])]
+    if len(binding) and abs(typical := np.median(binding)) > MOST_BINDING:
+        raise InputError(
+            f"with these isolated_atoms, the frames are bound by {typical:.4g} eV/atom. Give the "
+            "energies in eV, from the same program and settings as the frames'."
+        )
 
 
 def _resumed(config: TrainConfig, checkpoint: Any) -> tuple[TrainConfig, Potential]:

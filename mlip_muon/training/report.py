@@ -18,8 +18,11 @@ from mlip_muon.errors import InputError
 from mlip_muon.files import replacing
 from mlip_muon.potential import Potential
 from mlip_muon.potential.derivatives import Prediction
+from mlip_muon.sensitivity.error_bars import ErrorBars
 from mlip_muon.training import metrics
+from mlip_muon.training.bars import CONFIDENCE, bars_and_errors, scores, with_forces
 from mlip_muon.training.metrics import QUANTITIES, Metrics, Result, as_metrics
+from mlip_muon.training.plots import check_plot, plot_bars
 
 UNTYPED = "(none)"
 
@@ -31,17 +34,26 @@ def evaluate(
     *,
     details: bool = False,
     predictions: str | PathLike[str] | None = None,
+    error_bars: ErrorBars | None = None,
+    plot: str | PathLike[str] | None = None,
 ) -> Metrics:
     """Root-mean-square and mean absolute errors in eV and Å; None where there is no label.
 
     `details` adds them for each of the `config_types`, and the forces' for each of the `elements`.
-    `predictions` names an extended XYZ file to write.
+    `predictions` names an extended XYZ file to write. With `error_bars`, it adds how well they
+    hold on up to 200 of the frames, and draws that in `plot`.
     """
+    if plot is not None:
+        check_plot(Path(plot))
+        if error_bars is None:
+            raise InputError("the plot shows error bars, and none are given. Give error_bars too.")
     if predictions is not None and Path(predictions).exists():
         raise InputError(
             f"{predictions} exists. Remove it, or name a new file for the predictions."
         )
     dataset = Dataset(data, model.config.cutoff, config, model.elements, model.dtype)
+    if plot is not None and not len(with_forces(dataset, np.arange(len(dataset)))):
+        raise InputError("the plot shows force errors, and no frame has forces. Leave it out.")
     names = [name or UNTYPED for name in dataset.config_types]
     types, which, frames = np.unique(names, return_inverse=True, return_counts=True)
     by_type = torch.zeros(len(types), len(QUANTITIES), 3, dtype=torch.float64)
@@ -71,6 +83,11 @@ def evaluate(
             )
             if n
         }
+    if error_bars is not None and (checked := bars_and_errors(error_bars, model, dataset)):
+        found["error_bars"] = scores(checked, error_bars.factor(CONFIDENCE))
+        if plot is not None:
+            factors = {k / 20: error_bars.factor(k / 20) for k in range(1, 20)}
+            plot_bars(checked, factors, Path(plot))
     return found
 
 

@@ -16,7 +16,11 @@ from tqdm import tqdm
 from mlip_muon.data.sources import Sources
 from mlip_muon.errors import InputError
 from mlip_muon.potential import Potential, save_potential
+from mlip_muon.potential.limits import Limits
+from mlip_muon.sensitivity.memory import Memory
 from mlip_muon.training import setup
+from mlip_muon.training.bars import make_bars
+from mlip_muon.training.card import card, file_names
 from mlip_muon.training.checkpoint import (
     identity,
     save_checkpoint,
@@ -25,10 +29,11 @@ from mlip_muon.training.config import TrainConfig
 from mlip_muon.training.directory import RunDirectory
 from mlip_muon.training.distributed import joined
 from mlip_muon.training.loop import Trainer
-from mlip_muon.training.metrics import error_table, predictions
+from mlip_muon.training.metrics import Metrics, error_table, predictions
 from mlip_muon.training.plots import plot_curve, plot_parity
 from mlip_muon.training.prepare import prepare
 from mlip_muon.training.signals import Stopped, deferred_signals
+from mlip_muon.training.tracking import Tracker, tracking
 
 SAVE_SECONDS = 600  # between checkpoints inside a long epoch
 DIVERGED = 100  # times the untrained model's validation loss
@@ -52,28 +57,32 @@ def train(
     with joined(config.device) as team, ExitStack() as stack:
         stack.callback(directory.release)
         checkpoint = team.from_leader(lambda: directory.inspect(resume, overwrite))
-        trainer, held = prepare(data, config, checkpoint, team)
-        run = Run(trainer, held, directory)
+        run = Run(*prepare(data, config, checkpoint, team), directory)
+        run.files = file_names(data)
         if checkpoint:
             run.restore(checkpoint)
         else:
             team.from_leader(lambda: directory.start(run.trainer.config, resume, overwrite))
-        with deferred_signals() as received:
-            run.fit(received)
+        with tracking(run.trainer, directory.path) as tracker, deferred_signals() as received:
+            run.fit(received, tracker)
         return run.finish()
 
 
 class Run:
     """The epochs of a trainer, with validation, the best model and the files."""
 
-    def __init__(self, trainer: Trainer, held: np.ndarray, directory: RunDirectory) -> None:
+    def __init__(
+        self, trainer: Trainer, held: np.ndarray, limits: Limits | None, directory: RunDirectory
+    ) -> None:
         self.trainer, self.held, self.directory, self.team = trainer, held, directory, trainer.team
         self.best = copy.deepcopy(trainer.averaged)
+        self.keep: Memory | None = getattr(trainer.optimizer, "keep", None)
+        self.limits, self.files = limits, list[str]()
         self.history: list[dict[str, Any]] = []
         self.first_loss, self.best_loss = math.nan, math.inf
         self._started = self._saved = time.monotonic()
 
-    def fit(self, received: list[int]) -> None:
+    def fit(self, received: list[int], tracker: Tracker) -> None:
         trainer, team, epochs = self.trainer, self.team, self.trainer.config.epochs
         if trainer.position.step == 0:
             first = trainer.validate(self.held)
@@ -89,10 +98,12 @@ class Run:
         ) as bar:
             while trainer.position.epoch < epochs:
                 for progress in trainer.epoch():
+                    tracker.after_step()
                     bar.update(min(progress * epochs, epochs - 1e-9) - bar.n)
                     if team.anyone(bool(received) or time.monotonic() - self._saved > SAVE_SECONDS):
                         self._save_and_obey(received)
                 self._close_epoch()
+                tracker.after_epoch(self.history[-1])
                 bar.set_postfix_str(
                     f"validation loss {self.history[-1]['val_loss']:.4g}", refresh=False
                 )
@@ -123,6 +134,13 @@ class Run:
             logger.warning(
                 "Skipped %d steps whose gradients were not finite.", row["skipped_steps"]
             )
+        if self.keep and self.team.leads:
+            row["drift"] = self.keep.drift()
+            logger.info(
+                "Epoch %d: remembered forces have drifted by %.1f meV/Å.",
+                row["epoch"],
+                1000 * row["drift"],
+            )
         self.history.append(row | {"seconds": time.monotonic() - self._started})
         if metrics["loss"] < self.best_loss:
             self.best_loss = metrics["loss"]
@@ -135,6 +153,8 @@ class Run:
             "literal": trainer.dataset.literal,
             "elements": trainer.model.elements,
             "trainer": trainer.state_dict(),
+            "limits": self.limits.state_dict() if self.limits else None,
+            "keep": self.keep and self.keep.state,
             "best": self.best.state_dict(),
             "losses": (self.first_loss, self.best_loss),
             "history": self.history,
@@ -153,23 +173,39 @@ class Run:
         self.history = checkpoint["history"]
         self._started -= checkpoint["seconds"]
 
-    def _publish(self) -> None:
+    def _finished(self, errors: dict[str, Metrics] | None = None) -> Potential:
+        """A copy of the best model, with its limits and its card."""
+        model = copy.deepcopy(self.best)
+        model.limits = copy.deepcopy(self.limits)
+        model.card = card(model, self.trainer, self.files, errors)
+        return model.to(self.team.device)
+
+    def _publish(self, errors: dict[str, Metrics] | None = None) -> None:
         if self.history:
-            save_potential(self.best, self.directory.model)
+            save_potential(self._finished(errors), self.directory.model)
             self.directory.write_history(self.history)
 
     def finish(self) -> Potential:
         trainer, directory = self.trainer, self.directory
-        setup.refit_shifts(self.best, trainer.dataset, trainer.indices, self.team)
+        setup.refit_shifts(
+            self.best, trainer.dataset, trainer.indices, self.team, trainer.config.references
+        )
         if self.team.leads:
             self._publish()
-        trainer.averaged.load_state_dict(self.best.state_dict())
+        trainer.averaged.load_state_dict(self._finished().state_dict())
         errors = {
             "training": trainer.validate(trainer.indices),
             "validation": trainer.validate(self.held),
         }
+        model = self._finished(errors)
         if self.team.leads:
+            self._publish(errors)
             plot_curve(self.history, directory.curve)
-            plot_parity(predictions(self.best, trainer.dataset, self.held), directory.parity)
+            plot_parity(predictions(model, trainer.dataset, self.held), directory.parity)
             logger.info("%s\nThe best model is %s.", error_table(errors), directory.model)
-        return self.best.fuse(False).requires_grad_(True)
+            if trainer.config.error_bars:
+                logger.info("Making its error bars, %s.", directory.bars)
+                frames = trainer.dataset, trainer.indices, self.held
+                if bars := make_bars(model, *frames, trainer.config):
+                    bars.save(directory.bars)
+        return model.fuse(False).requires_grad_(True)

@@ -1,6 +1,7 @@
 """The model that a run starts from."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +12,7 @@ from mlip_muon.data.statistics import fit_shifts, reference_energies
 from mlip_muon.errors import InputError
 from mlip_muon.optim import parameters_by_name
 from mlip_muon.potential import ModelConfig, Potential
+from mlip_muon.potential.limits import Limits
 from mlip_muon.training.config import TrainConfig
 from mlip_muon.training.distributed import Team
 from mlip_muon.training.metrics import predictions
@@ -43,7 +45,17 @@ def new_model(
 ) -> Potential:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
-        return Potential(config.model, *statistics(dataset, indices, elements), config.repulsion)
+        constants = statistics(dataset, indices, elements, config.references)
+        return Potential(config.model, *constants, config.repulsion)
+
+
+def widened_limits(model: Potential, dataset: Dataset, indices: np.ndarray) -> Limits:
+    """The model's own, if it has any, and those of these frames. On the CPU."""
+    assert model.radii is not None
+    limits = copy.deepcopy(model.limits or Limits(len(model.elements), model.config.cutoff)).cpu()
+    graphs = (dataset.batch(batch)[0] for batch in dataset.partition(indices, 256, 200_000))
+    limits.widen(graphs, model.numbers.cpu(), model.radii.cpu())
+    return limits
 
 
 def freeze(model: Potential, patterns: list[str]) -> None:
@@ -61,9 +73,16 @@ def freeze(model: Potential, patterns: list[str]) -> None:
         raise InputError("freeze leaves nothing to train. Freeze fewer parts.")
 
 
-def refit_shifts(model: Potential, dataset: Dataset, indices: np.ndarray, team: Team) -> None:
+def refit_shifts(
+    model: Potential,
+    dataset: Dataset,
+    indices: np.ndarray,
+    team: Team,
+    isolated: Mapping[int, float] | None = None,
+) -> None:
     """Remove the part of the energy error that is a constant for each element."""
-    for number, energy in reference_energies(dataset).items():
+    references = reference_energies(dataset, isolated)
+    for number, energy in references.items():
         if number in model.elements:
             model.shifts[model.elements.index(number)] = energy
     residuals = torch.zeros(len(indices), dtype=torch.float64)
@@ -73,5 +92,5 @@ def refit_shifts(model: Potential, dataset: Dataset, indices: np.ndarray, team: 
     ]
     if errors:
         residuals[mine] = torch.cat(errors).cpu()
-    change = fit_shifts(dataset, indices, model.elements, team.total(residuals).numpy())
+    change = fit_shifts(dataset, indices, model.elements, team.total(residuals).numpy(), references)
     model.shifts += torch.from_numpy(change).to(team.device)

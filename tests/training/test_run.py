@@ -52,9 +52,8 @@ def test_it_learns_and_writes_its_files(tmp_path, optimizer):
     errors = evaluate(model, unseen)
     assert errors["forces_rmse"] < 0.2 * np.concatenate([x.get_forces() for x in unseen]).std()
     assert errors == evaluate(load_potential(tmp_path / "model.safetensors"), unseen)
-    names = (
-        "checkpoint.pt config.yaml history.jsonl learning_curve.png model.safetensors parity.png"
-    )
+    names = "checkpoint.pt config.yaml history.jsonl learning_curve.png model.bars.safetensors"
+    names += " model.safetensors parity.png"
     assert sorted(contents(tmp_path)) == names.split()
     assert [row["epoch"] for row in outcome(tmp_path)[-1]] == list(range(1, 16))
 
