@@ -1,0 +1,1 @@
+"""An adapter for each simulation engine that takes no ASE calculator."""

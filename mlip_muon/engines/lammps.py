@@ -1,0 +1,80 @@
+"""An ASE calculator's forces in LAMMPS, through `fix external`."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+from ase.calculators.calculator import Calculator
+from ase.data import atomic_numbers
+
+from mlip_muon.errors import InputError
+
+FIX = "mlip_muon"
+TENSOR_ORDER = [0, 1, 2, 0, 0, 1], [0, 1, 2, 1, 2, 2]  # LAMMPS's: xx, yy, zz, xy, xz, yz
+
+
+@contextmanager
+def external_forces(lmp: Any, calculator: Calculator, elements: Sequence[str]) -> Iterator[None]:
+    """Inside it, LAMMPS adds the calculator's energy, forces and virial to its own.
+
+    `lmp` is a `lammps.lammps` that has its box, and `elements` has a symbol for each atom type.
+    An error of the calculator's ends the run, and is raised on leaving.
+    """
+    numbers = _checked_numbers(lmp, elements)
+    failures: list[BaseException] = []
+
+    def callback(_: Any, step: int, count: int, tags: Any, positions: Any, forces: Any) -> None:
+        forces[:] = 0
+        if failures:
+            return
+        try:
+            order = np.argsort(np.ravel(tags))  # LAMMPS sorts its atoms anew as they move
+            types = lmp.numpy.extract_atom("type")[:count]
+            atoms = Atoms(numbers[types[order] - 1], positions[order], **_box(lmp))
+            forces[order] = calculator.get_forces(atoms)
+            lmp.fix_external_set_energy_global(FIX, calculator.get_potential_energy(atoms))
+            lmp.fix_external_set_virial_global(FIX, _virial(calculator, atoms)[TENSOR_ORDER])
+        except BaseException as error:  # ctypes would swallow it, and LAMMPS would run on
+            failures.append(error)
+            lmp.force_timeout()
+
+    lmp.command(f"fix {FIX} all external pf/callback 1 1")
+    lmp.command(f"fix_modify {FIX} energy yes virial yes")
+    lmp.set_fix_external_callback(FIX, callback)
+    try:
+        yield
+    finally:
+        lmp.command(f"unfix {FIX}")
+        if failures:
+            lmp.command("timer timeout off")
+            raise failures[0]
+
+
+def _checked_numbers(lmp: Any, elements: Sequence[str]) -> np.ndarray:
+    if (units := lmp.extract_global("units")) != "metal":
+        raise InputError(f"LAMMPS has `units {units}`. Use `units metal`, which are eV and Å.")
+    if lmp.extract_setting("world_size") > 1:
+        raise InputError("the potential needs all atoms in one process. Start without mpirun.")
+    types = lmp.extract_setting("ntypes")
+    if len(elements) != types or not set(elements) <= atomic_numbers.keys():
+        raise InputError(
+            f"LAMMPS has {types} atom types, and the elements are {elements!r}. Read the atoms "
+            "first, and give a list with a chemical symbol for each type."
+        )
+    return np.array([atomic_numbers[symbol] for symbol in elements])
+
+
+def _box(lmp: Any) -> dict[str, Any]:
+    low, high, xy, yz, xz, periodic, _ = lmp.extract_box()
+    x, y, z = np.subtract(high, low)
+    return {"cell": [[x, 0, 0], [xy, y, 0], [xz, yz, z]], "pbc": periodic}
+
+
+def _virial(calculator: Calculator, atoms: Atoms) -> np.ndarray:
+    """[3, 3] in eV."""
+    atoms.calc = calculator
+    if atoms.pbc.any():
+        return -atoms.get_stress(voigt=False) * atoms.get_volume()
+    return atoms.positions.T @ atoms.get_forces()
