@@ -1,0 +1,1 @@
+"""Error bars against a committee, the frames that they choose, and holes in the energy."""

@@ -1,0 +1,41 @@
+"""How well the bars of one model rank and bound its errors, beside a committee of four."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.error_bars.cases import DATA, frames_of, step_seconds, trained
+from mlip_muon import ErrorBars
+from mlip_muon.potential import forces_of
+from mlip_muon.training.bars import scores
+
+COLUMNS = ["case", "mean error, meV/Å", "by atom", "committee", "by frame", "committee"]
+COLUMNS += ["inside the 90% bound", "making, in steps"]
+
+
+def rows(network: str, name: str, folder: Path, kept: Path) -> Iterator[list]:
+    """The committee includes the model, and both are held against that model's errors."""
+    members = [trained(network, name, seed, folder, kept) for seed in range(4)]
+    frames, step = frames_of(folder, name), step_seconds(network, name, folder)
+    start = time.process_time()
+    bars = ErrorBars(members[0], forces_of(members[0]), frames["train"])
+    committee = [forces_of(member.requires_grad_(False)) for member in members]
+    bars.calibrate(frames["validation"])
+    steps = (time.process_time() - start) / step
+    for test in DATA[name].tests:
+        ours, theirs = [], []
+        for atoms in frames[test]:
+            forces = np.array([member(atoms).numpy() for member in committee])
+            errors = np.linalg.norm(forces[0] - atoms.get_forces(), axis=1)
+            ours.append(np.stack([bars(atoms), errors]))
+            theirs.append(np.stack([np.sqrt(forces.var(0).sum(1)), errors]))
+        both = scores(ours, bars.factor(0.9)), scores(theirs, 1)
+        yield [
+            f"{network}, {name}, {test}",
+            round(1000 * both[0]["mean_error"]),
+            *(f"{x[f'correlation_by_{kind}']:.3f}" for kind in ("atom", "frame") for x in both),
+            f"{both[0]['inside_bound']:.1%}",
+            round(steps),
+        ]
