@@ -58,7 +58,9 @@ def test_lammps(manual, atoms, calculator):
 def test_lammps_relaxes_a_cell(manual, atoms, calculator):
     lmp = manual("LAMMPS", ("run 100", "run 0"))["lmp"]
     with external_forces(lmp, calculator, ["Cu", "Au"]):
-        lmp.commands_string("unfix 1\nfix 2 all box/relax tri 0\nminimize 0 1e-3 200 400")
+        lmp.commands_string(
+            "unfix 1\nfix 2 all box/relax tri 0 vmax 0.005\nminimize 0 1e-3 200 400"
+        )
     assert np.abs(calculator.results["stress"]).max() < 0.05 * np.abs(atoms.get_stress()).max()
 
 
