@@ -88,7 +88,7 @@ def test_no_squeezed_silicon_lies_below_the_ground_state(lattice):
 
 
 def test_more_frames_or_elements_never_narrow_them(tmp_path):
-    config = replace(test_run.CONFIG, epochs=1, error_bars=False)
+    config = replace(test_run.CONFIG, epochs=1)
     first = train(emt_frames(12), tmp_path, config).limits
     config = replace(config, init=str(tmp_path / "model.safetensors"))
     tuned = train(emt_frames(3, seed=1), tmp_path / "tuned", config)

@@ -34,7 +34,11 @@ TINY = ["--model.cutoff", "3.5", "--model.layers", "1", "--model.width", "4"]
 def model(tmp_path_factory):
     run = tmp_path_factory.mktemp("run")
     ase.io.write(run / "my frames.xyz", emt_frames(24))
-    train(run / "my frames.xyz", run, replace(CONFIG, epochs=8, validation_fraction=0.25))
+    train(
+        run / "my frames.xyz",
+        run,
+        replace(CONFIG, epochs=8, validation_fraction=0.25, error_bars=True),
+    )
     return run / "model.safetensors"
 
 
@@ -248,7 +252,7 @@ def test_tensorboard_gets_the_losses_and_the_step_sizes(alloy_file, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     config = replace(CONFIG, epochs=2, log="tensorboard", optimizer="adamw", warmup=0, lr=0.012)
-    train(alloy_file, tmp_path, replace(config, error_bars=False))
+    train(alloy_file, tmp_path, config)
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     history = list(map(json.loads, (tmp_path / "history.jsonl").read_text().splitlines()))
     for key in "train_loss", "val_loss", "skipped_steps":
@@ -265,7 +269,7 @@ def test_wandb_gets_them_too(alloy_file, tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     import wandb
 
-    train(alloy_file, tmp_path, replace(CONFIG, epochs=1, log="wandb", error_bars=False))
+    train(alloy_file, tmp_path, replace(CONFIG, epochs=1, log="wandb"))
     wandb.teardown()
     (record,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
     assert all(x in record.read_bytes() for x in (b"val_loss", b"skipped_steps", b"step_size/"))

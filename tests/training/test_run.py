@@ -23,7 +23,8 @@ from tests.optim.reference import assert_same
 from tests.structures import emt_frames, labelled
 
 SMALL = ModelConfig(cutoff=3.5, layers=2, l_max=1, width=8, radial_width=8)
-CONFIG = TrainConfig(epochs=3, batch_size=4, model=SMALL, device="cpu")
+# test_active.py has the runs with error bars.
+CONFIG = TrainConfig(epochs=3, batch_size=4, model=SMALL, device="cpu", error_bars=False)
 
 
 def outcome(run):
@@ -52,8 +53,9 @@ def test_it_learns_and_writes_its_files(tmp_path, optimizer):
     errors = evaluate(model, unseen)
     assert errors["forces_rmse"] < 0.2 * np.concatenate([x.get_forces() for x in unseen]).std()
     assert errors == evaluate(load_potential(tmp_path / "model.safetensors"), unseen)
-    names = "checkpoint.pt config.yaml history.jsonl learning_curve.png model.bars.safetensors"
-    names += " model.safetensors parity.png"
+    names = (
+        "checkpoint.pt config.yaml history.jsonl learning_curve.png model.safetensors parity.png"
+    )
     assert sorted(contents(tmp_path)) == names.split()
     assert [row["epoch"] for row in outcome(tmp_path)[-1]] == list(range(1, 16))
 
@@ -255,7 +257,7 @@ def test_fine_tuning_at_the_default_rate_keeps_what_was_learned(tmp_path):
         atoms.rattle(0.15, seed=seed)
         calculator.calculate(atoms)
         frames.append(labelled(atoms, **{k: calculator.results[k] for k in ("energy", "forces")}))
-    config = TrainConfig(epochs=2, init=str(path), device="cpu")
+    config = TrainConfig(epochs=2, init=str(path), device="cpu", error_bars=False)
     gentle, harsh = (
         evaluate(train(frames, tmp_path / str(lr), replace(config, lr=lr)), frames)["forces_rmse"]
         for lr in (None, 0.1)
