@@ -1,6 +1,5 @@
 """What a trained model knows, so that fine-tuning can keep it."""
 
-import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import cycle, islice
@@ -16,8 +15,7 @@ from ase.io import jsonio
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from mlip_muon.errors import InputError, check_format
-from mlip_muon.files import write_atomically
+from mlip_muon.errors import InputError
 from mlip_muon.optim import _torch
 from mlip_muon.optim.engine.keeping import WHOLE_WEIGHTS
 from mlip_muon.optim.engine.projection import FORMAT, check_shapes, packed, unpacked
@@ -56,32 +54,22 @@ class Memory:
 
     def save(self, path: str | PathLike[str]) -> None:
         """As one safetensors file, for `Memory.load`."""
-        import safetensors.torch  # late, since a trainer's own environment may lack it
+        from mlip_muon.tensor_file import write_tensors  # a trainer may lack safetensors
 
-        tensors = {key: x.cpu() for key, x in self.state.items() if isinstance(x, Tensor)}
-        header = json.dumps({key: x for key, x in self.state.items() if key not in tensors})
-        write_atomically(Path(path), safetensors.torch.save(tensors, {"mlip_muon": header}))
+        tensors = {key: x for key, x in self.state.items() if isinstance(x, Tensor)}
+        header = {key: x for key, x in self.state.items() if key not in tensors}
+        write_tensors(path, "mlip_muon", header, tensors)
 
     @classmethod
     def load(cls, path: str | PathLike[str], model: nn.Module, forces: Forces) -> "Memory":
         """For the model that was remembered, tuned since or not. The file holds no code."""
-        from safetensors import SafetensorError, safe_open
+        from mlip_muon.tensor_file import read_tensors
 
         if not Path(path).is_file():
             raise InputError(f"{path} is not a file. Give the path that keep.save wrote.")
-        try:
-            with safe_open(path, "pt") as file:
-                state = json.loads((file.metadata() or {})["mlip_muon"])
-                check_format(str(path), state["format"], FORMAT)
-                state |= {key: file.get_tensor(key) for key in ("directions", "forces")}
+        with read_tensors(path, "mlip_muon", FORMAT, "from keep.save") as (header, tensors):
+            state = {key: x for key, x in header.items() if key != "sha256"} | tensors
             remembered = unpacked(state)
-        except InputError:
-            raise
-        except (SafetensorError, KeyError, TypeError, ValueError) as error:
-            raise InputError(
-                f"{path} is damaged, or was not written by keep.save ({type(error).__name__}: "
-                f"{str(error)[:200]}). Call remember on the model as it was before fine-tuning."
-            ) from None
         memory = cls(model, forces, state)
         check_shapes(remembered, memory.parameters, str(path))
         return memory

@@ -184,7 +184,7 @@ def test_a_file_gives_the_same_memory_and_a_bad_one_is_refused(tmp_path):
         Memory.load(path, Pairs(7), other)
     header = {"mlip_muon": json.dumps({"format": 99})}
     for content, words in (
-        (path.read_bytes()[:-9], "damaged"),
+        (path.read_bytes()[:-9] + b"overwrite", "damaged"),
         (safetensors.torch.save({}, header), "newer release"),
     ):
         path.write_bytes(content)
