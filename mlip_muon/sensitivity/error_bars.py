@@ -23,10 +23,10 @@ from mlip_muon.sensitivity.subspace import Subspace, free_directions
 from mlip_muon.tensor_file import fingerprint, read_tensors, write_tensors
 
 FORMAT, KEY = 1, "mlip_muon_error_bars"
-DRAWS, SLOTS, PROBES = 11, 4096, 720
+DRAWS, SLOTS, PROBES = 11, 4096, 640
 RIDGE = 0.003  # beside probes of length 1
 STEP = 1e-3  # of each tensor's size: forces answer linearly, and well above float32's rounding
-CALIBRATION_FRAMES = 100
+CALIBRATION_FRAMES = 50
 
 
 class ErrorBars:
@@ -135,7 +135,7 @@ class ErrorBars:
 
     @torch.inference_mode(False)
     def calibrate(self, validation_frames: Iterable[Atoms]) -> Self:
-        """Fit the bars to the errors on up to 100 frames with forces, which did not train."""
+        """Fit the bars to the errors on up to 50 frames with forces, which did not train."""
         given = _listed(validation_frames, "validation frames")
         chosen = choosing.sample(given, CALIBRATION_FRAMES, self._seed)[0]
         frames = {f"validation frame {k + 1}": given[k] for k in sorted(chosen)}

@@ -13,33 +13,28 @@ class Subspace:
 
     def __init__(self, weights: Sequence[Tensor], size: int, seed: int) -> None:
         self.weights, self.size = weights, size
+        self._counts, device = [weight.numel() for weight in weights], weights[0].device
         random = np.random.RandomState(seed)  # whose numbers are the same in every NumPy
-        self._slots, self._factors = [], []
-        for weight in weights:
-            codes = torch.from_numpy(random.randint(2 * size, size=weight.numel(), dtype=np.int64))
-            unit = weight.detach().double().square().mean().sqrt().item()
-            self._slots.append((codes // 2).to(weight.device))
-            self._factors.append(((codes % 2 * 2 - 1) * unit).to(weight))
+        codes = torch.from_numpy(random.randint(2 * size, size=sum(self._counts), dtype=np.int64))
+        units = [
+            w.detach().double().square().mean().sqrt().cpu().expand(w.numel()) for w in weights
+        ]
+        self._slots = (codes // 2).to(device)
+        self._factors = ((codes % 2 * 2 - 1) * torch.cat(units)).to(device)
 
     def project(self, grads: Sequence[Tensor]) -> Tensor:
         """A gradient by each weight -> [size], on the CPU."""
-        total = grads[0].new_zeros(self.size, dtype=torch.float64)
-        for grad, slots, factors in zip(grads, self._slots, self._factors, strict=True):
-            total.index_add_(
-                0, slots.to(total.device), (grad.flatten() * factors.to(grad)).to(total)
-            )
-        return total.cpu()
+        scaled = torch.cat([grad.flatten() for grad in grads]).to(self._factors) * self._factors
+        return scaled.new_zeros(self.size).index_add_(0, self._slots, scaled).cpu()
 
     @contextmanager
     def moved(self, step: Tensor) -> Iterator[None]:
         """Inside, the model has its weights plus this `step`, [size]. Its own are never written."""
         own = [weight.data for weight in self.weights]
+        changes = (step.to(self._factors)[self._slots] * self._factors).split(self._counts)
         try:
-            for weight, slots, factors in zip(
-                self.weights, self._slots, self._factors, strict=True
-            ):
-                change = (step.to(factors)[slots] * factors).view(weight.shape)
-                weight.data = weight.data + change.to(weight)
+            for weight, data, change in zip(self.weights, own, changes, strict=True):
+                weight.data = data + change.view(data.shape).to(data)
             yield
         finally:
             for weight, data in zip(self.weights, own, strict=True):

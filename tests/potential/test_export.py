@@ -12,8 +12,10 @@ from ase import Atoms
 
 from mlip_muon.calculator import PotentialCalculator
 from mlip_muon.cli import main
+from mlip_muon.data import make_graph
 from mlip_muon.errors import InputError
 from mlip_muon.potential import ModelConfig, Potential, export, save_potential
+from mlip_muon.potential.limits import Limits
 from tests.structures import emt_frames
 
 WITHOUT_US = """
@@ -31,10 +33,16 @@ print(json.dumps([json.loads(files["mlip_muon.json"]), energy.item(), forces.tol
 """
 
 
+pytestmark = pytest.mark.filterwarnings("ignore:an atom of")
+
+
 @pytest.fixture
 def model():
     config = ModelConfig(cutoff=3.5, layers=2, width=4, radial_width=8, radial_depth=1)
-    return Potential(config, [29, 79], [-5e4, -7e4], neighbours=6.0)
+    model = Potential(config, [29, 79], [-5e4, -7e4], neighbours=6.0)
+    model.limits = Limits(2, config.cutoff)
+    model.limits.widen([make_graph(emt_frames(1)[0], config.cutoff)], model.numbers, model.radii)
+    return model
 
 
 def assert_agree(calculator, model):
