@@ -18,6 +18,7 @@ from mlip_muon.potential.device import choose_device
 from mlip_muon.training.config import TrainConfig
 from mlip_muon.training.distributed import Team
 from mlip_muon.training.loop import ADAMW_LR, Trainer, make_optimizer
+from mlip_muon.training.objective import Objective
 from mlip_muon.training.plots import Curve, check_plot, plot_comparison
 from mlip_muon.training.prepare import prepare
 from mlip_muon.training.schedule import rate_factor
@@ -43,10 +44,7 @@ def compare(data: Sources, config: TrainConfig, minutes: float, plot: Path) -> s
     held, start = held[:: math.ceil(len(held) / VALIDATION_FRAMES)], first.model.state_dict()
     start, seconds, curves = copy.deepcopy(start), 60 * minutes / (1 + len(RATES)), {}
     for rate in None, *RATES:
-        first.model.load_state_dict(start)
-        own = replace(first.config, optimizer="adamw" if rate else "auto", lr=rate)
-        rest = first.dataset, first.indices, own, first.team
-        trainer = Trainer(first.objective, make_optimizer(first.model, own), *rest)  # type: ignore[arg-type]
+        trainer = _with_adamw(first, start, rate) if rate else first
         name = f"AdamW at {rate:.2g}" if rate else "Auto"
         curves[name] = _curve(trainer, held, seconds)
         logger.info(
@@ -54,6 +52,15 @@ def compare(data: Sources, config: TrainConfig, minutes: float, plot: Path) -> s
         )
     plot_comparison(curves, plot)
     return sentence(curves, seconds)
+
+
+def _with_adamw(first: Trainer, start: dict[str, torch.Tensor], rate: float) -> Trainer:
+    """It takes over the first one's model, so that a compiled step is shared."""
+    first.model.load_state_dict(start)
+    config, objective = replace(first.config, optimizer="adamw", lr=rate), first.objective
+    assert isinstance(objective, Objective)  # one process wraps it in nothing
+    optimizer = make_optimizer(first.model, config)
+    return Trainer(objective, optimizer, first.dataset, first.indices, config, first.team)
 
 
 def _batches(trainer: Trainer) -> Iterator[np.ndarray]:
