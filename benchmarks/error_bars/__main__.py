@@ -19,7 +19,7 @@ parser.add_argument("--kept", type=Path, default=Path("run-error-bars"), help="F
 options = parser.parse_args()
 keep_freed_memory()
 print_row(*TABLES[options.table].COLUMNS)
-for name in options.data:
+for name in ["alloy"] if options.table == "choosing" else options.data:
     if options.table == "ranking":
         found = (
             x for n in options.networks for x in ranking.rows(n, name, options.folder, options.kept)
@@ -27,6 +27,6 @@ for name in options.data:
     elif options.table == "holes":
         found = holes.rows(name, options.folder, options.kept)
     else:
-        found = choosing.rows(name, options.folder) if name != "si" else iter(())  # no rare kinds
+        found = choosing.rows(options.folder)
     for row in found:
         print_row(*row)

@@ -4,7 +4,6 @@ import copy
 from collections.abc import Iterator
 from pathlib import Path
 
-import ase.io
 import numpy as np
 from ase import Atoms
 
@@ -14,21 +13,10 @@ from mlip_muon.data import Dataset
 from mlip_muon.potential import Potential, forces_of
 from mlip_muon.training import TrainConfig, evaluate
 
-START, CHOSEN, STEPS = 40, 20, 300
+START, POOL, CHOSEN, STEPS = 40, 250, 20, 300
 RANDOM = 30, 60
-COLUMNS = ["pool", "seed", "start", f"{CHOSEN} selected", *(f"{n} random" for n in RANDOM)]
+COLUMNS = ["seed", "start", f"{CHOSEN} selected", *(f"{n} random" for n in RANDOM)]
 COLUMNS += ["atoms, selected", f"atoms, {RANDOM[0]} random"]
-
-
-def _task(name: str, folder: Path, seed: int) -> tuple[list[Atoms], list[Atoms], list[Atoms]]:
-    """The first frames, the pool and the test frames."""
-    frames, random = frames_of(folder, name), np.random.default_rng(seed)
-    common = [frames["train"][k] for k in random.permutation(len(frames["train"]))]
-    if name == "alloy":  # three quarters are solid solutions; surfaces and hot metals are rare
-        return common[:START], common[START : START + 250], frames["test"]
-    hot = ase.io.read(folder / name / "test_MD_600K.xyz", "3::6")  # none is a test frame here
-    pool = common[START : START + 180] + [hot[k] for k in random.permutation(len(hot))[:20]]
-    return common[:START], pool, frames["300 K"] + frames["600 K"]
 
 
 def _after(model: Potential, frames: list[Atoms], seed: int) -> Potential:
@@ -37,10 +25,12 @@ def _after(model: Potential, frames: list[Atoms], seed: int) -> Potential:
     return fitted(copy.deepcopy(model), Dataset(frames, CONFIG.cutoff), config)
 
 
-def rows(name: str, folder: Path) -> Iterator[list]:
-    """Force RMSE in meV/Å."""
+def rows(folder: Path) -> Iterator[list]:
+    """Force RMSE in meV/Å. Solid solutions fill the pool; surfaces and hot metals are rare."""
+    frames, test = (frames_of(folder, "alloy")[part] for part in ("train", "test"))
     for seed in range(3):
-        first, pool, test = _task(name, folder, seed)
+        mixed = [frames[k] for k in np.random.default_rng(seed).permutation(len(frames))]
+        first, pool = mixed[:START], mixed[START : START + POOL]
         start = _after(untrained("ours", Dataset(first, CONFIG.cutoff), seed), first, seed)
         bars = ErrorBars(start, forces_of(start), first, seed=seed)
         start.requires_grad_(False)
@@ -49,4 +39,4 @@ def rows(name: str, folder: Path) -> Iterator[list]:
         start.requires_grad_(True)
         models = [start, *(_after(start, first + [pool[k] for k in x], seed) for x in choices)]
         errors = [f"{1000 * evaluate(model, test)['forces_rmse']:.1f}" for model in models]
-        yield [name, seed, *errors, *(sum(len(pool[k]) for k in x) for x in choices[:2])]
+        yield [seed, *errors, *(sum(len(pool[k]) for k in x) for x in choices[:2])]
