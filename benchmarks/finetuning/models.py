@@ -1,37 +1,37 @@
 """The foundation models, which come inside their packages."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from ase import Atoms
 from torch import Tensor
+
+from benchmarks import fast_sevennet
 
 
 class SevenNet:
     first_guess = 0.004  # Adam's rate in the package's fine-tuning preset
     huber = 0.01  # as there
+    last_layers = r"^([34]_|reduce_)"  # two of five, and the readout
 
     def __init__(self) -> None:
-        from sevenn.util import load_checkpoint
-
-        self.model = load_checkpoint("7net-0").build_model()
-        self.model.set_is_batch_data(False)
+        self.model = fast_sevennet.load()
 
     def graph(self, atoms: Atoms) -> Any:
-        from sevenn.atom_graph_data import AtomGraphData
-        from sevenn.train.dataload import unlabeled_atoms_to_graph
+        return atoms  # its graph takes a thirtieth of a step
 
-        return AtomGraphData.from_numpy_dict(unlabeled_atoms_to_graph(atoms, self.model.cutoff))
-
-    def predict(self, graph: Any) -> tuple[Tensor, Tensor]:
-        """The energy per atom in eV, and [atoms, 3] forces in eV/Å."""
-        output = self.model(graph.clone())
-        forces = output["inferred_force"]
-        return output["inferred_total_energy"].sum() / len(forces), forces
+    def predict(self, graphs: Sequence[Any]) -> tuple[Tensor, Tensor]:
+        """[frames] energies in eV/atom, and [atoms, 3] forces in eV/Å."""
+        batch = fast_sevennet.batch(graphs, self.model.cutoff)
+        output = self.model(batch)
+        return output["inferred_total_energy"] / batch["num_atoms"], output["inferred_force"]
 
 
 class CHGNet:
     first_guess = 0.002  # twice its trainer's default
     huber = 0.1  # its trainer's
+    last_layers = r"^(atom_conv_layers\.[23]|bond_conv_layers\.2|readout_norm|mlp)\."  # two of four
 
     def __init__(self) -> None:
         import chgnet.model
@@ -46,9 +46,9 @@ class CHGNet:
             boxed.center(vacuum=8.0)
         return self.model.graph_converter(AseAtomsAdaptor.get_structure(boxed))
 
-    def predict(self, graph: Any) -> tuple[Tensor, Tensor]:
-        output = self.model([graph], task="ef")
-        return output["e"][0], output["f"][0]
+    def predict(self, graphs: Sequence[Any]) -> tuple[Tensor, Tensor]:
+        output = self.model(list(graphs), task="ef")
+        return output["e"], torch.cat(output["f"])
 
 
 MODELS = {"sevennet": SevenNet, "chgnet": CHGNet}

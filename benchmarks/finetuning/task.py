@@ -1,9 +1,11 @@
-"""Fine-tune one model on one data set, one frame a step, under a cosine schedule."""
+"""Fine-tune one model on one data set, on energies and forces, under a cosine schedule."""
 
 import copy
-import math
+import re
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,10 +15,13 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.convergence.cases import FILES
+from benchmarks.finetuning.cases import Case
 from benchmarks.finetuning.models import MODELS
+from mlip_muon import Auto, remember
 
 MOST_ATOMS = 64
-HELD_ATOMS = 500  # about so many for validation, and twice as many for testing
+HELD_ATOMS = 300  # about so many for validation and for the offsets, and twice as many for testing
+OURS = ("auto", "keep")
 
 
 class Frame(NamedTuple):
@@ -35,18 +40,37 @@ def _first(frames: list[ase.Atoms], atoms: int) -> list[ase.Atoms]:
     return frames[: np.searchsorted(np.cumsum([len(x) for x in frames]), atoms) + 1]
 
 
+def _epochs(frames: list[Frame], rng: np.random.Generator) -> Iterator[Frame]:
+    while True:
+        yield from (frames[k] for k in rng.permutation(len(frames)))
+
+
+def _forces(frames: list[Frame]) -> Tensor:
+    return torch.cat([x.forces for x in frames])
+
+
+def _mae(errors: Any) -> float:
+    return round(1e3 * float(abs(errors).mean()), 2)
+
+
 class Task:
-    def __init__(self, model: str, data: str, folder: Path) -> None:
-        self.network = MODELS[model]()
-        self.start = copy.deepcopy(self.network.model.state_dict())
-        names = FILES.get(data, ("train.xyz", "test.xyz"))
-        pool, test = (_shuffled(folder / data / name) for name in names)
+    def __init__(self, case: Case, folder: Path) -> None:
+        self.case, self.network = case, MODELS[case.model]()
+        model = self.network.model
+        self.start = copy.deepcopy(model.state_dict())
+        self.trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        names = FILES.get(case.data, ("train.xyz", "test.xyz"))
+        pool, test = (_shuffled(folder / case.data / name) for name in names)
         held = _first(pool, HELD_ATOMS)
-        self.pool = pool[len(held) :]
-        self.validation, self.test = self._frames(held), self._frames(_first(test, 2 * HELD_ATOMS))
-        self.old = self._frames(ase.io.read(folder / "crystals/relaxing.xyz", ":"))
-        # The data's reference energies are not the model's.
-        self.offsets = self._offsets(self.validation, self._errors(self.validation)[0])
+        chosen = pool[len(held) :][: case.frames]
+        self.training, self.validation = self._frames(chosen), self._frames(held)
+        self.test = self._frames(_first(test, 2 * HELD_ATOMS))
+        self.for_offsets = self.training[: len(_first(chosen, HELD_ATOMS))]
+        # The half that is replayed is also the one on which `remember`'s method was chosen.
+        old = self._frames(ase.io.read(folder / "crystals/relaxing.xyz", ":"))
+        self.replayed, self.old = old[::2], old[1::2]
+        self.first_answers = self._predicted(self.old)[1]
+        self.offsets = self._offsets()  # the data's reference energies are not the model's
 
     def _frames(self, frames: list[ase.Atoms]) -> list[Frame]:
         return [
@@ -59,47 +83,68 @@ class Task:
             for x in frames
         ]
 
-    def _errors(self, frames: list[Frame]) -> tuple[np.ndarray, float]:
-        """[frames] in eV/atom, and the force MAE in meV/Å."""
+    def _predicted(self, frames: list[Frame]) -> tuple[np.ndarray, Tensor]:
+        """[frames] errors in eV/atom, and [atoms, 3] forces in eV/Å."""
         self.network.model.eval()
         energies, forces = [], []
-        for frame in frames:
-            energy, found = self.network.predict(frame.graph)
-            energies.append(energy.item() - frame.energy)
-            forces.append(found.detach() - frame.forces)
-        return np.array(energies), round(1e3 * torch.cat(forces).abs().mean().item(), 2)
+        for start in range(0, len(frames), 4):
+            found = self.network.predict([x.graph for x in frames[start : start + 4]])
+            energies += found[0].tolist()
+            forces.append(found[1].detach())
+        return np.array(energies) - [x.energy for x in frames], torch.cat(forces)
 
-    def _offsets(self, frames: list[Frame], errors: np.ndarray) -> np.ndarray:
-        return np.linalg.lstsq(np.array([x.shares for x in frames]), errors)[0]
+    def _offsets(self) -> np.ndarray:
+        """[119] in eV, from training frames."""
+        shares = np.array([x.shares for x in self.for_offsets])
+        return np.linalg.lstsq(shares, self._predicted(self.for_offsets)[0])[0]
 
-    def train(
-        self, make: Callable[[nn.Module], Any], frames: int, steps: int, seed: int
-    ) -> dict[str, float]:
-        """The validation error. The model stays as it ends, for `tested`."""
-        model, start = self.network.model, time.perf_counter()
+    @cached_property
+    def memory(self) -> tuple[Any, float]:
+        """And the seconds that it took."""
+        network, start = self.network, time.process_time()
+        keep = remember(network.model, lambda x: network.predict([network.graph(x)])[1])
+        return keep, time.process_time() - start
+
+    def _loss(self, new: list[Frame], old: list[Frame]) -> Tensor:
+        """Old frames share the batch. Their forces alone count, as in the old error."""
+        energies, forces = self.network.predict([x.graph for x in new + old])
+        wanted = torch.tensor([x.energy + x.shares @ self.offsets for x in new]).float()
+        atoms = sum(len(x.forces) for x in new)
+        pairs = [(energies[: len(new)], wanted), (forces[:atoms], _forces(new))]
+        pairs += [(forces[atoms:], _forces(old))] if old else []
+        return sum(nn.functional.huber_loss(*x, delta=self.network.huber) for x in pairs)
+
+    def run(self, method: str, lr: float, steps: int, seed: int) -> dict[str, float]:
+        """MAEs in meV/Å and meV/atom, and the CPU time of the training and of `remember`."""
+        model, size = self.network.model.train(), self.case.batch_size
         model.load_state_dict(self.start)
-        model.train()
-        optimizer, chosen = make(model), self._frames(self.pool[:frames])
+        for name, p in self.trainable.items():
+            p.requires_grad_(method != "frozen" or bool(re.search(self.network.last_layers, name)))
+        keep, seconds = self.memory if method == "keep" else (None, 0.0)
+        start = time.process_time()
+        if method in OURS:
+            optimizer = Auto(model, lr, pretrained=True, keep=keep)
+        else:
+            optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr)
         scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-        rng = np.random.default_rng(seed)
-        order = [k for _ in range(math.ceil(steps / frames)) for k in rng.permutation(frames)]
-        for frame in (chosen[k] for k in order[:steps]):
-            target = torch.tensor(frame.energy + frame.shares @ self.offsets).float()
-            pairs = zip(self.network.predict(frame.graph), (target, frame.forces), strict=True)
+        new, old = (_epochs(x, np.random.default_rng(seed)) for x in (self.training, self.replayed))
+        for _ in range(steps):
+            replayed = list(islice(old, size if method == "replay" else 0))
             optimizer.zero_grad()
-            sum(nn.functional.huber_loss(*x, delta=self.network.huber) for x in pairs).backward()
+            self._loss(list(islice(new, size)), replayed).backward()
             optimizer.step()
             scheduler.step()
-        seconds = round(time.perf_counter() - start, 1)
-        return {"validation": self._errors(self.validation)[1], "seconds": seconds}
+        seconds += time.process_time() - start
+        return {"seconds": round(seconds, 1)} | self._errors()
 
-    def untouched(self) -> dict[str, float]:
-        self.network.model.load_state_dict(self.start)
-        return {"old": self._errors(self.old)[1]}
-
-    def tested(self) -> dict[str, float]:
-        """MAEs in meV/Å and meV/atom. The energies' offsets are refitted for every optimizer."""
-        energies, forces = self._errors(self.test)
-        energies -= np.array([x.shares for x in self.test]) @ self._offsets(self.test, energies)
-        energy = round(1e3 * np.abs(energies).mean(), 2)
-        return {"forces": forces, "energy": energy, "old": self._errors(self.old)[1]}
+    def _errors(self) -> dict[str, float]:
+        (energies, forces), old = self._predicted(self.test), self._predicted(self.old)[1]
+        before = _mae(self.first_answers - _forces(self.old))
+        return {
+            "validation": _mae(self._predicted(self.validation)[1] - _forces(self.validation)),
+            "forces": _mae(forces - _forces(self.test)),
+            "energy": _mae(energies - np.array([x.shares for x in self.test]) @ self._offsets()),
+            "old": _mae(old - _forces(self.old)),
+            "before": before,
+            "drift": _mae(old - self.first_answers),
+        }

@@ -1,0 +1,64 @@
+"""The runs of one case. Every choice is made on the new data's validation frames."""
+
+import json
+from functools import cached_property
+from pathlib import Path
+
+from benchmarks.finetuning.cases import CASES
+from benchmarks.finetuning.models import MODELS
+from benchmarks.finetuning.task import OURS, Task
+from benchmarks.records import Records, Row, recipe
+from mlip_muon.sensitivity import kronecker, memory
+
+FRACTIONS = (4, 2, 1)  # of the steps
+
+
+class Search:
+    def __init__(self, name: str, records: Records, folder: Path, seed: int = 0) -> None:
+        self.name, self.case, self.records = name, CASES[name], records
+        self.folder, self.seed = folder, seed
+
+    @cached_property
+    def task(self) -> Task:
+        return Task(self.case, self.folder)
+
+    def key(self, method: str) -> Row:
+        """A change of our constants outdates our rows alone."""
+        key = {"case": self.name, "method": method, "seed": self.seed}
+        if method in OURS:
+            key["recipe"] = recipe(pretrained=True)
+        if method == "keep":
+            key["memory"] = [memory.PROBES, kronecker.TILE, kronecker.LEFT_OVER]
+        return key
+
+    def run(self, method: str, lr: float = 1.0, fraction: int = 1) -> Row:
+        steps = self.case.steps // fraction
+        return self.records.get(
+            self.key(method) | {"lr": lr, "steps": steps},
+            lambda: self.task.run(method, lr, steps, self.seed),
+        )
+
+    def on_record(self, method: str) -> list[Row]:
+        """At the full steps, by rate."""
+        key = self.key(method) | {"steps": self.case.steps}
+        rows = map(json.loads, self.records.path.read_text().splitlines())
+        return sorted((x for x in rows if key.items() <= x.items()), key=lambda x: x["lr"])
+
+    def tuned(self, method: str) -> Row:
+        """Double and halve the rate until the best lies between two worse ones."""
+        if method in OURS:
+            return self.run(method)
+        best = MODELS[self.case.model].first_guess * (2 if self.case.is_long else 1)
+        if method != "adam":
+            best = self.tuned("adam")["lr"] * (2 if method == "frozen" else 1)
+        while True:
+            rates = best, best / 2, best * 2
+            better = min(rates, key=lambda lr: self.run(method, lr)["validation"])
+            if better == best:
+                return self.run(method, best)
+            best = better
+
+    def matching(self, method: str, peer: str) -> Row | None:
+        """The shortest run whose validation error is no higher than the tuned peer's."""
+        runs = (self.run(method, fraction=k) for k in FRACTIONS)
+        return next((x for x in runs if x["validation"] <= self.tuned(peer)["validation"]), None)
