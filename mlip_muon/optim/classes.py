@@ -2,8 +2,9 @@
 
 import statistics
 import warnings
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
@@ -11,11 +12,14 @@ from torch import Tensor
 from mlip_muon.optim import _torch
 from mlip_muon.optim.engine.keeping import Keep, Keeping
 from mlip_muon.optim.engine.schedule import next_rate
+from mlip_muon.optim.engine.stepper import Stepper
 from mlip_muon.optim.optimizer import BlockOptimizer, Params
 from mlip_muon.optim.rules import muon, soap
+from mlip_muon.optim.rules.auto import kernel
 from mlip_muon.optim.rules.auto import rule as auto
 from mlip_muon.optim.rules.muon import MuonOptions
 from mlip_muon.optim.rules.soap import SOAPOptions
+from mlip_muon.optim.structure.plan import Plan
 
 ADAMS_RATES = 0.03  # a multiplier up to this is more likely a rate that was meant for Adam
 
@@ -34,12 +38,18 @@ class Auto(BlockOptimizer):
         weight_decay: Decoupled weight decay. Biases, norms and gains get none.
         pretrained: Whether the model is trained, and is to be fine-tuned.
         keep: The result of `remember`. Steps then go around what the model knew.
-        compile: Whether to compile the step, but for the refresh, into one graph.
+        compile: Whether to compile the step: on a CPU as a C++ kernel, and on a GPU, but for the
+            refresh, into one graph.
         process_group: Processes that train one model, under DDP or `fully_shard`. Each then
             computes and stores only its share, so save with `torch.distributed.checkpoint`.
+
+    Attributes:
+        new_elements: For each element of a pretrained model, whether it was added since. Set it
+            before the first step, and those take long steps.
     """
 
     rule = auto.Auto
+    new_elements: Sequence[bool] = ()
     _has_warned = False
 
     def __init__(
@@ -71,6 +81,19 @@ class Auto(BlockOptimizer):
                 "keep cannot hold back the steps of a run from scratch. Add pretrained=True.",
                 stacklevel=3,
             )
+
+    @property
+    def plan(self) -> Plan:
+        """What this optimizer does with each parameter, and why."""
+        is_fused = self._matrices()[0].device.type in kernel.DEVICES
+        compiled = "a C++ kernel" if is_fused else "a compiled graph"
+        return replace(
+            super().plan, step=compiled if self._binding.compile else "torch's operators"
+        )
+
+    def _start(self, stepper: Stepper) -> None:
+        for _, driver in stepper.drivers:
+            cast(auto.Auto, driver.rule).mark_new_elements(self.new_elements)
 
     def _check_multiplier(self, key: str) -> None:
         """It asks for a schedule's peak, since a warm-up may start anywhere."""

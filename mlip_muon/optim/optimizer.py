@@ -97,6 +97,9 @@ class BlockOptimizer(_torch.Optimizer):
     def _before_first_step(self) -> None:
         """For a subclass to set options that follow from the weights."""
 
+    def _start(self, stepper: Stepper) -> None:
+        """For a subclass to tell its rules what the weights do not."""
+
     def _entries(self) -> list[tuple[Tensor, Any]]:
         """Of the frozen parameters too."""
         pairs = [x for g in self.param_groups for x in zip(g["params"], g["plan"], strict=True)]
@@ -205,6 +208,8 @@ class BlockOptimizer(_torch.Optimizer):
             self._before_first_step()
         stepper = binding.current(self.param_groups, self.state)
         self.state, binding.is_stale = binding.state, is_first and not is_for_a_step
+        if is_first:
+            self._start(stepper)
         return stepper
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The state of a run, and its steps."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -23,14 +23,14 @@ from mlip_muon.training.objective import Objective
 from mlip_muon.training.schedule import averaging_decay, rate_factor
 
 ADAMW_LR = 0.04
-CLASSES = {"auto": Auto, "soap": SOAP, "muon": Muon}
+CLASSES = {"soap": SOAP, "muon": Muon}
 FINE_TUNING_LR = {"soap": 0.01}  # its own would undo what a model has learned
 
 
 def make_optimizer(
     model: Potential,
     config: TrainConfig,
-    has_new_elements: bool = False,
+    new_elements: Collection[int] = (),
     keep: Memory | None = None,
 ) -> torch.optim.Optimizer:
     name = config.chosen_optimizer
@@ -43,8 +43,11 @@ def make_optimizer(
     if lr := config.lr or (config.init and FINE_TUNING_LR.get(name)):
         options["lr"] = lr
     if name == "auto":
-        options["pretrained"] = bool(config.init) and (config.keep or not has_new_elements)
-        options["keep"] = keep
+        optimizer = Auto(
+            model, pretrained=bool(config.init), keep=keep, compile=config.compile, **options
+        )
+        optimizer.new_elements = [z in new_elements for z in model.elements]
+        return optimizer
     return CLASSES[name](model, compile=config.compile, **options)
 
 

@@ -75,7 +75,7 @@ def prepare(
     setup.freeze(model, config.freeze)
     keep = _memory(model, known, checkpoint, team) if config.keep else None
     try:
-        optimizer = make_optimizer(model, config, bool(new), keep)
+        optimizer = make_optimizer(model, config, new, keep)
     except ValueError as error:
         raise InputError(f"{error} Or freeze fewer parts, or use --optimizer adamw.") from None
     objective = Objective(model, config.compile)

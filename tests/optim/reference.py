@@ -12,13 +12,13 @@ from mlip_muon.nn.linear import ElementLinear
 from mlip_muon.optim.rules.newton_schulz import schedule
 
 
-def zoo(dtype=torch.float32):
+def zoo(dtype=torch.float32, elements=3):
     torch.manual_seed(0)
     modules = {
-        "embedding": nn.Embedding(3, 6),
+        "embedding": nn.Embedding(elements, 6),
         "linear": IrrepsLinear("6x0e+4x1o", "9x0e+3x1o", biases=True),
         "radial": EdgeMLP([4, 8, 20]),
-        "skip": ElementLinear([6], 3, [5]),
+        "skip": ElementLinear([6], elements, [5]),
         "dense": nn.Linear(5, 7),
         "norm": nn.LayerNorm(7),
         "readout": nn.Linear(7, 1),

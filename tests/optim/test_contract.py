@@ -12,6 +12,7 @@ from torch.optim import lr_scheduler
 from mlip_muon import param_groups
 from mlip_muon.nn import IrrepsLinear
 from mlip_muon.optim import _torch
+from mlip_muon.optim.rules.auto import kernel
 from tests.optim.reference import (
     Count,
     assert_same,
@@ -170,7 +171,8 @@ def test_resuming_equals_not_stopping(make, compile):
     assert_same(snapshot(other, resumed), snapshot(model, optimizer))
 
 
-def test_one_graph_serves_every_rate_and_equals_eager(make):
+def test_one_graph_serves_every_rate_and_equals_eager(make, monkeypatch):
+    monkeypatch.setattr(kernel, "DEVICES", ())  # as on a GPU
     models = zoo(torch.float64), zoo(torch.float64)
     counters.clear()
     for model, compile in zip(models, [False, True], strict=True):

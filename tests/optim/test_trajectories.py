@@ -11,7 +11,7 @@ from tests.optim.trajectories import RECIPES, trajectory
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_recipe_keeps_its_trajectory(name):
     stored = load_file(ROOT / "tests/stored/trajectories.safetensors")[name]
-    errors = (trajectory(RECIPES[name]) - stored).norm(dim=1) / stored.norm(dim=1)
+    errors = (trajectory(name) - stored).norm(dim=1) / stored.norm(dim=1)
     assert errors.max() < 1e-5
 
 

@@ -20,25 +20,26 @@ RECIPES = {
     f"auto-{recipe}{'-pretrained' * pretrained}": partial(
         auto, recipe=recipe, pretrained=pretrained
     )
-    for recipe in (1, 2)
+    for recipe in (1, 2, 3)
     for pretrained in (False, True)
 }
+RECIPES |= {f"{name}-many": RECIPES[name] for name in ("auto-2", "auto-3")}  # of 20 elements
 
 
-def trajectory(make):
+def trajectory(name):
     """[3, weights]: their change after 20, 40 and 60 steps.
 
     There is a spike, elements are absent, and from step 40 on the gradients are of a new task.
     """
-    model = zoo(torch.float64)
-    optimizer, start, changes = make(model), weights(model), []
+    model = zoo(torch.float64, elements=20 if name.endswith("many") else 3)
+    optimizer, start, changes = RECIPES[name](model), weights(model), []
     set_gradients(model, 99, 30)
     new_task = [p.grad for p in model.parameters()]
     for step in range(60):
         set_gradients(model, step, 100 if step == 12 else 2 ** (step % 3))
         for p, drift in zip(model.parameters(), new_task, strict=True):
             p.grad += drift * (step >= 40)
-        model.skip.weight.grad.view(6, 3, 5)[:, step % 3] = 0
+        model.skip.weight.grad.view(6, -1, 5)[:, step % 3] = 0
         model.embedding.weight.grad[step % 3] = 0
         optimizer.step()
         if step % 20 == 19:

@@ -168,13 +168,15 @@ class Buckets:
         parts = numbers.split_with_sizes([shape[-4] * shape[-3] for shape in shapes], -1)
         return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 
-    def scatter(self, batches: Sequence[Tensor], factors: Tensor, vector: Tensor) -> None:
+    def scatter(self, batches: Sequence[Tensor], factors: Tensor | None, vector: Tensor) -> None:
         parts: list[list[Tensor]] = [[] for _ in self.flat.lanes]
-        for batch, factor, bucket in zip(batches, self.split(factors), self.buckets, strict=True):
-            scaled = batch.mul_(factor).flatten(0, 1)
+        if factors is not None:
+            batches = [x.mul_(k) for x, k in zip(batches, self.split(factors), strict=True)]
+        for batch, bucket in zip(batches, self.buckets, strict=True):
+            matrices = batch.flatten(0, 1)
             for segment in bucket.segments:
                 run = self.flat.lanes[segment.lane].run
-                parts[segment.lane].append(segment.within(scaled).reshape(-1, run))
+                parts[segment.lane].append(segment.within(matrices).reshape(-1, run))
         for lane, own, targets in zip(self.flat.lanes, parts, self.targets, strict=True):
             torch.index_select(_joined(own), 0, targets, out=lane.runs(vector)[:-1])
 

@@ -83,10 +83,11 @@ class Stepper:
             for _, x in self.drivers
             for p, state in zip(x.params, x.blocks.stored, strict=True)
         }
-        self._compiled = [x for row, x in self.drivers if compile and not subgroups[row].on_host()]
+        graphs = [x for row, x in self.drivers if compile and not subgroups[row].on_host()]
+        self._compiled = [x for x in graphs if not x.rule.use_kernel()]
         self._eager = [x for _, x in self.drivers if x not in self._compiled]
         self._update: Callable[[list[Driver]], None] = _update
-        if compile:
+        if self._compiled:
             # A code object of its own, or all optimizers would share one limit on recompiling.
             function = FunctionType(_update.__code__.replace(), _update.__globals__)
             self._update = torch.compile(function, fullgraph=True, dynamic=False)

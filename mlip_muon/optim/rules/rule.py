@@ -31,7 +31,7 @@ class Blocks(Protocol):
     def gather(self, vector: Tensor) -> list[Tensor]:
         """New batches of its entries."""
 
-    def scatter(self, batches: Sequence[Tensor], factors: Tensor, vector: Tensor) -> None:
+    def scatter(self, batches: Sequence[Tensor], factors: Tensor | None, vector: Tensor) -> None:
         """Scale each matrix of the batches in place, and write them into the vector."""
 
     def split(self, numbers: Tensor) -> list[Tensor]:
@@ -82,6 +82,10 @@ class Rule(Generic[RuleOptions]):
     def update(self, grad: Tensor, step: Step) -> None:
         """Overwrite the gradient, a vector, with the update."""
         raise NotImplementedError
+
+    def use_kernel(self) -> bool:
+        """Take up a kernel of its own in place of a compiled graph, if the device has one."""
+        return False
 
     def is_refresh_due(self, steps: Any) -> Any:
         """After so many steps, which may be a tensor."""

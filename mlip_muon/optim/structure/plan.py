@@ -45,12 +45,14 @@ def describe(found: Iterable[Matrix]) -> str:
 class Plan:
     """The entries of a model's trainable parameters. `print` it for a table.
 
-    An optimizer's own plan also has `remarks` by name, and `Auto`'s the entries of its state.
+    An optimizer's own plan also has `remarks` by name, and `Auto`'s the entries of its state
+    and how its `step` is run.
     """
 
     entries: tuple[Entry, ...]
     remarks: Mapping[str, str] = field(default_factory=dict, compare=False)
     state_size: int | None = field(default=None, compare=False)
+    step: str = field(default="", compare=False)
 
     def __iter__(self) -> Iterator[Entry]:
         return iter(self.entries)
@@ -88,4 +90,6 @@ class Plan:
         if self.state_size:
             ratio = self.state_size / (2 * sum(prod(entry.shape) for entry in self))
             lines.append(f"State: {self.state_size:,} numbers, {ratio:.2f} times AdamW's")
+        if self.step:
+            lines.append(f"Step: {self.step}")
         return "\n".join(lines)

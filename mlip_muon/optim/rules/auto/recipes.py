@@ -41,12 +41,23 @@ class Recipe(NamedTuple):
     max_side: int = 256
     tile: int | None = 128  # the side of a tile of a thin block; without it, no block is cut
     reach: float | None = None  # the most that one direction takes, in steps of an average one
+    shared: float = 2  # the factor on the step that many elements share
+    new_step: float | None = None  # the first steps of an untrained matrix among trained ones
 
 
-_TUNING = Recipe(
-    step=0.002, gain=0.015, warmup=5, most_damping=1, first_refreshes=50, tile=256, reach=8
+SCRATCH = Recipe()
+TUNING = Recipe(
+    step=0.002,
+    gain=0.015,
+    warmup=5,
+    most_damping=1,
+    first_refreshes=50,
+    tile=256,
+    reach=8,
+    shared=0,
+    new_step=0.25,
 )
-RECIPES = {2: (Recipe(), _TUNING)}  # from scratch, and pretrained; `legacy` adds the older ones
+RECIPES = {3: (SCRATCH, TUNING)}  # `legacy` adds the older ones
 KNOWN = Range(lambda v: v in RECIPES, f"at most {max(RECIPES)}; upgrade mlip-muon for a later one")
 
 

@@ -1,13 +1,14 @@
 """Auto: whitened momentum, in steps that are a share of each block's own size."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from mlip_muon.optim.rules import eigenbasis
-from mlip_muon.optim.rules.auto import step_size
+from mlip_muon.optim.rules.auto import elements, kernel, start, step_size
 from mlip_muon.optim.rules.auto.direction import Coefficients, direction
 from mlip_muon.optim.rules.auto.recipes import AutoOptions
 from mlip_muon.optim.rules.eigenbasis import TINY, State
@@ -25,27 +26,52 @@ class Auto(Rule[AutoOptions]):
     def __init__(self, blocks: Blocks, weights: Tensor, options: AutoOptions) -> None:
         super().__init__(blocks, weights, options)
         self.recipe = options.constants
+        self._directions: list[Any] = [direction] * len(blocks.states)
+        self._refreshed = eigenbasis.refreshed
         self.history = step_size.History(*map(blocks.matrix_state, step_size.STORED_AS))
         entries = blocks.by_shape(lambda inputs, outputs: inputs * outputs)
         self.scales = blocks.by_shape(self._speed) * entries.sqrt()
-        squares = (x.square().sum((2, 3)) for x in blocks.gather(weights))
-        size = (_joined(x.mean(1, keepdim=True).expand_as(x) for x in squares) / entries).sqrt()
-        self.history.size.copy_(self._first_size(size, entries))
+        self._measure(blocks.gather(weights), entries)
 
     def _speed(self, inputs: int, outputs: int) -> float:
         return self.recipe.readout if outputs == 1 else self.recipe.embedding if inputs == 1 else 1
 
-    def _first_size(self, size: Tensor, entries: Tensor) -> Tensor:
-        """A block that starts at zero is taken to become as large as the model's others."""
-        typical = self.options.typical_size
-        return torch.where(size > self.recipe.zero * typical, size, typical)
+    def _measure(self, weights: list[Tensor], entries: Tensor) -> None:
+        history, options = self.history, self.options
+        squares = [x.square().sum((2, 3)) for x in weights]
+        of_block = _joined(x.mean(1, keepdim=True).expand_as(x) for x in squares)
+        history.size.copy_(start.size_of_a_block((of_block / entries).sqrt(), options))
+        if self.recipe.new_step:
+            rms, peak = (
+                (_joined(squares) / entries).sqrt(),
+                _joined(x.abs().amax((2, 3)) for x in weights),
+            )
+            inputs = self.blocks.by_shape(lambda inputs, outputs: inputs)
+            is_new = start.is_zero(rms, options) | start.is_untrained(rms, peak, inputs, entries)
+            history.squared_steps.masked_fill_(is_new, start.squared_steps_of_new(self.recipe))
+            history.size.copy_(
+                history.size.clamp(min=options.typical_size).where(is_new, history.size)
+            )
 
     @classmethod
     def init(cls, batch: Tensor, options: AutoOptions) -> State:
-        count, elements, rows, cols = batch.shape
+        count, matrices, rows, cols = batch.shape
         rotated = range(2, options.constants.max_side + 1) if cls.rotates else range(0)
-        momentum = batch.new_zeros(count, rows, elements, cols).transpose(1, 2)
+        momentum = batch.new_zeros(count, rows, matrices, cols).transpose(1, 2)
         return eigenbasis.init(batch, rotated)._replace(momentum=momentum)
+
+    def mark_new_elements(self, is_new: Sequence[bool]) -> None:
+        """In every block of so many elements, before the first step."""
+        for x in self.blocks.split(self.history.squared_steps):
+            if x.shape[1] == len(is_new):
+                x[:, list(is_new)] = start.squared_steps_of_new(self.recipe)
+
+    def use_kernel(self) -> bool:
+        if self.scales.device.type in kernel.DEVICES:
+            sides = (self.blocks.split(self.blocks.by_shape(side)) for side in (min, max))
+            self._directions = [partial(kernel.direction, x) for x in zip(*sides, strict=True)]
+            self._refreshed = kernel.refreshed
+        return self._refreshed is kernel.refreshed
 
     def update(self, grad: Tensor, step: Step) -> None:
         blocks, history, recipe = self.blocks, self.history, self.recipe
@@ -66,7 +92,8 @@ class Auto(Rule[AutoOptions]):
         )
         batches = zip(grads, blocks.states, blocks.split(torch.stack(coefficients)), strict=True)
         found = [
-            direction(x, state, Coefficients(*own.unbind()), recipe) for x, state, own in batches
+            function(x, state, Coefficients(*own.unbind()), recipe)
+            for function, (x, state, own) in zip(self._directions, batches, strict=True)
         ]
 
         length = _joined(x.norm for x in found)
@@ -75,18 +102,23 @@ class Auto(Rule[AutoOptions]):
             length = torch.maximum(length, peak * self.scales / recipe.reach)
         share = step_size.share_of_size(history, step.rate, active, recipe)
         factors = share * history.size * self.scales / length.clamp(min=1e-20)
-        blocks.scatter([x.update for x in found], factors, grad)
+        for x, own in zip(
+            found, blocks.split(torch.stack([factors, history.steps, active])), strict=True
+        ):
+            factor, steps, is_active = own.unbind()
+            elements.add_shared_step(x.update.mul_(factor), steps, is_active, recipe)
+        blocks.scatter([x.update for x in found], None, grad)
 
         momentum_norm = _joined(x.momentum_norm for x in found)
-        is_new = step_size.agrees(clipped, momentum_norm, beta1, history, recipe)
-        history.streak.lerp_((history.streak + 1) * (is_new & (ratio > recipe.jump)), active)
+        agrees = step_size.agrees(clipped, momentum_norm, beta1, history, recipe)
+        history.streak.lerp_((history.streak + 1) * (agrees & (ratio > recipe.jump)), active)
         history.momentum_norm.copy_(torch.where(active > 0, momentum_norm, history.momentum_norm))
 
     def is_refresh_due(self, steps: Any) -> Any:
         return (steps < self.recipe.first_refreshes) | (steps % self.options.refresh == 0)
 
     def refreshed(self, state: State) -> State:
-        return eigenbasis.refreshed(state) if state.sides() else state
+        return self._refreshed(state) if state.sides() else state
 
     @classmethod
     def tile(cls, count: int, inputs: int, outputs: int, options: AutoOptions) -> tuple[int, int]:
@@ -106,13 +138,9 @@ class Entrywise(Auto):
     def _speed(self, inputs: int, outputs: int) -> float:
         return self.recipe.gain
 
-    def _first_size(self, size: Tensor, entries: Tensor) -> Tensor:
-        """A bias may start anywhere near zero, and a shift at 1000 eV. Neither tells how far it
-        must move, which is as far as a gain of 1 does, or as the matrices do.
-        """
-        low, high = sorted((1.0, self.options.typical_size))
-        is_telling = (entries >= 16) & (size > self.recipe.zero * self.options.typical_size)
-        return torch.where(is_telling, size, size.clamp(min=low)).clamp(max=high)
+    def _measure(self, weights: list[Tensor], entries: Tensor) -> None:
+        rms = (_joined(x.square().sum((2, 3)) for x in weights) / entries).sqrt()
+        self.history.size.copy_(start.size_of_a_vector(rms, entries, self.options))
 
 
 Auto.entrywise = Entrywise

@@ -19,7 +19,9 @@ STORED_AS = "size", "steps", "travel", "grad_size", "spread", "momentum_size", "
 class History(NamedTuple):
     size: Tensor  # s: the root mean square of its block's entries at the start
     steps: Tensor  # t
-    squared_steps: Tensor  # S: the sum of the squares of its steps, as shares of the size
+    squared_steps: (
+        Tensor  # S: the sum of the squares of its steps, as shares of the size; < 0 if new
+    )
     grad_norm: Tensor  # n: the running norm of the gradient
     spread: Tensor  # d: the running |log| of a gradient's norm over that
     momentum_norm: Tensor
@@ -29,8 +31,9 @@ class History(NamedTuple):
 def restart(history: History, active: Tensor, recipe: Recipe) -> None:
     """After long annealing, steps would be too short for a new task."""
     goes_on = 1 - active * (history.streak >= recipe.patience)
-    for x in history.steps, history.squared_steps, history.grad_norm, history.streak:
+    for x in history.steps, history.grad_norm, history.streak:
         x.mul_(goes_on)
+    history.squared_steps.clamp_max_(history.squared_steps * goes_on)
 
 
 def clip(
@@ -64,5 +67,8 @@ def share_of_size(history: History, rate: Tensor, active: Tensor, recipe: Recipe
     """It rises over the first steps, and anneals as their squares add up."""
     warm = (history.steps / recipe.warmup).clamp_max_(1)
     share = warm * recipe.step / (1 + recipe.anneal * history.squared_steps)
-    history.squared_steps.addcmul_(active, (share * rate).square_())
+    squares = (share * rate).square_()
+    if recipe.new_step:  # a new matrix anneals as from scratch, until it has joined the others
+        squares = squares.where(history.squared_steps >= 0, squares * recipe.step / recipe.new_step)
+    history.squared_steps.addcmul_(active, squares)
     return share.mul_(active)

@@ -1,0 +1,63 @@
+"""Auto's C++ kernel against its plain path."""
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.utils import counters
+
+from mlip_muon import Auto
+from mlip_muon.nn.linear import ElementLinear
+from tests.optim.reference import Count, set_gradients, weights, zoo
+
+
+def network(dtype):
+    """With padding, tiles, sides of odd length and many elements."""
+    model = zoo()
+    layers = nn.Linear(37, 150), nn.Linear(32, 48), nn.Linear(30, 45), ElementLinear([16], 20, [24])
+    return model.update(dict(zip("abcd", layers, strict=True))) or model.to(dtype)
+
+
+def changes(dtype, steps, **options):
+    model = network(dtype)
+    optimizer, start = Auto(model, **options), weights(model)
+    for step in range(steps):
+        set_gradients(model, step, 1e3 if step == 8 else 1e-4)
+        model.d.weight.grad.view(16, 20, 24)[:, step % 3 :: 3] = 0
+        model.b.weight.grad = None if step == 3 else model.b.weight.grad
+        optimizer.step(skip=step == 6)
+    found = {name: (x - start[name]).double() for name, x in weights(model).items()}
+    return found, optimizer
+
+
+def error(found, expected):
+    return max((found[name] - x).norm() / x.norm() for name, x in expected.items())
+
+
+@pytest.mark.parametrize("pretrained", [False, True])
+@pytest.mark.parametrize("threads", [1, 2])
+def test_it_takes_the_same_steps(pretrained, threads):
+    expected, _ = changes(torch.float64, 14, pretrained=pretrained)
+    torch.set_num_threads(threads)
+    try:
+        found, _ = changes(torch.float64, 14, pretrained=pretrained, compile=True)
+    finally:
+        torch.set_num_threads(1)
+    assert error(found, expected) < 1e-7
+
+
+def test_in_float32_it_rounds_no_worse():
+    """The first step has no basis yet. Later, rounding picks those that no gradient has reached."""
+    for steps, least in (1, 1e-4), (14, 0):
+        exact, _ = changes(torch.float64, steps)
+        plain, fused = (changes(torch.float32, steps, compile=x)[0] for x in (False, True))
+        assert error(fused, exact) < max(least, 2 * error(plain, exact))
+
+
+def test_it_needs_no_graph_and_no_product_of_torchs_and_the_plan_says_so():
+    counters.clear()
+    _, optimizer = changes(torch.float32, 2, compile=True)
+    with Count() as count:
+        optimizer.step()
+    assert not counters["stats"] and not any("bmm" in x or "_qr" in x for x in count.names)
+    assert "Step: a C++ kernel" in str(optimizer.plan)
+    assert "Step: torch's operators" in str(Auto(zoo()).plan)

@@ -1,0 +1,112 @@
+"""What Auto does for many elements, and for what is new in a trained model."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from mlip_muon import Auto, param_groups
+from tests.optim.reference import assert_same, run, set_gradients, weights, zoo
+from tests.optim.test_auto import errors, network, task
+
+
+def without_sharing(model, **options):
+    return Auto(param_groups(model, *[{"recipe": 2}] * 2), **options)
+
+
+def change_of_the_embedding(make, elements, absent):
+    model = zoo(torch.float64, elements)
+    optimizer, start = make(model), weights(model)
+    for seed in range(3):
+        set_gradients(model, seed)
+        model.embedding.weight.grad[absent] = 0
+        optimizer.step()
+        yield model.embedding.weight.detach() - start["embedding.weight"]
+        start = weights(model)
+
+
+def test_many_elements_share_the_sum_of_their_steps():
+    runs = (change_of_the_embedding(make, 20, [0, 7]) for make in (Auto, without_sharing))
+    for shared, own in zip(*runs, strict=True):
+        torch.testing.assert_close(shared, own + 2 * own.sum(0) / 18**0.5)
+        assert shared[7].all()
+
+
+@pytest.mark.parametrize(
+    ("elements", "absent", "pretrained"),
+    [(15, [0], False), (20, [], False), (40, range(25), False), (20, [0], True)],
+    ids=["few", "never absent", "few seen", "pretrained"],
+)
+def test_others_do_not(elements, absent, pretrained):
+    makers = (lambda x, f=f: f(x, pretrained=pretrained) for f in (Auto, without_sharing))
+    assert_same(*([*change_of_the_embedding(make, elements, list(absent))] for make in makers))
+
+
+def test_an_element_that_was_never_seen_profits_from_the_others():
+    found = []
+    for make in Auto, without_sharing:
+        torch.manual_seed(0)
+        table, wanted = nn.Embedding(40, 8), 3 * torch.randn(8) + 0.3 * torch.randn(40, 8)
+        optimizer = make(nn.ModuleList([table, nn.Linear(2, 2)]))
+        for batch in torch.randint(1, 40, [100, 10]):
+            optimizer.zero_grad()
+            (table(batch) - wanted[batch]).square().mean().backward()
+            optimizer.step()
+        found.append((table.weight - wanted)[0].norm())
+    assert found[0] < 0.6 * found[1]
+
+
+class Adapted(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer.requires_grad_(False)
+        self.down = nn.Linear(layer.in_features, 4, bias=False)
+        self.up = nn.Linear(4, layer.out_features, bias=False)
+        nn.init.zeros_(self.up.weight)
+
+    def forward(self, x):
+        return self.layer(x) + self.up(self.down(x))
+
+
+@pytest.fixture(scope="module")
+def trained():
+    errors(model := network(), Auto(model), task(0), 400)
+    return model
+
+
+@pytest.mark.parametrize("new", ["head", "adapters"])
+def test_what_is_new_learns_as_fast_as_under_tuned_adam(trained, new):
+    def tuned(make):
+        torch.manual_seed(1)
+        model = copy.deepcopy(trained)
+        for k in (4,) if new == "head" else (0, 2, 4):
+            model[k] = nn.Linear(32, 4) if new == "head" else Adapted(model[k])
+        found = errors(model, make(model), lambda x: task(0)(x) + 0.3 * task(1)(x), 100)
+        return found[-20:].mean(), model
+
+    rates = 0.003, 0.01, 0.03, 0.1
+    adam = [tuned(lambda x, lr=lr: torch.optim.Adam(x.parameters(), lr))[0] for lr in rates]
+    error, model = tuned(lambda x: Auto(x, pretrained=True))
+    assert error < min(adam) < min(adam[0], adam[-1])
+    if new == "head":  # and the body keeps its short steps
+        moved = (model[2].weight - trained[2].weight).square().mean().sqrt()
+        assert moved < 100 * 0.002 * trained[2].weight.square().mean().sqrt()
+
+
+def test_a_trained_model_has_nothing_new(trained):
+    models = copy.deepcopy(trained), copy.deepcopy(trained)
+    for model, make in zip(models, (Auto, without_sharing), strict=True):
+        run(model, make(model, pretrained=True), range(3))
+    assert_same(*map(weights, models))
+
+
+def test_an_element_that_is_named_as_new_takes_long_steps():
+    def make(model):
+        optimizer = Auto(model, pretrained=True)
+        optimizer.new_elements = [False, True, False]
+        return optimizer
+
+    first, *_ = change_of_the_embedding(make, 3, [])
+    old, new, other = first.norm(dim=1).tolist()
+    assert old == pytest.approx(other) and new == pytest.approx(old * 0.25 / 0.002)
