@@ -7,15 +7,23 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from safetensors.numpy import load_file
+
 from mlip_muon.optim.rules.auto.recipes import AutoOptions
 
 Row = dict[str, Any]
+TRAJECTORIES = Path(__file__).parents[1] / "tests/stored/trajectories.safetensors"
+
+
+def trajectory(name: str) -> int:
+    """Part of the key of our rows. The tests hold a rule to its stored trajectory, so a change of
+    its code or of its constants outdates its rows, and no others.
+    """
+    return zlib.crc32(load_file(TRAJECTORIES)[name].tobytes())
 
 
 def recipe(pretrained: bool = False) -> int:
-    """Part of the key of Auto's rows, so that a change of its constants outdates them alone."""
-    options = AutoOptions(pretrained=pretrained)
-    return zlib.crc32(repr((options.constants, options)).encode())
+    return trajectory(f"auto-{AutoOptions.recipe}{'-pretrained' * pretrained}")
 
 
 class Records:
@@ -25,9 +33,12 @@ class Records:
         self.path = path
         path.touch()
 
-    def find(self, key: Row) -> Row | None:
+    def find_all(self, key: Row) -> list[Row]:
         rows = map(json.loads, self.path.read_text().splitlines())
-        return next((row for row in rows if key.items() <= row.items()), None)
+        return [row for row in rows if key.items() <= row.items()]
+
+    def find(self, key: Row) -> Row | None:
+        return next(iter(self.find_all(key)), None)
 
     def get(self, key: Row, measure: Callable[[], Row]) -> Row:
         if row := self.find(key):

@@ -1,18 +1,20 @@
 """Auto at its defaults against tuned peers. It makes the runs that are not yet on record."""
 
 import argparse
+from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 
 from benchmarks.convergence import report, search
-from benchmarks.convergence.cases import CASES, WIDTHS
-from benchmarks.convergence.optimizers import OURS, PEERS
+from benchmarks.convergence.cases import CASES, ONE_PASS, WIDTHS
+from benchmarks.convergence.optimizers import OURS, RIVALS
 from benchmarks.convergence.runs import RECORDS, Runs
 from benchmarks.timing import set_up
 
 
 def outcome(runs: Runs, case: str, seeds: int) -> report.Outcome:
     results = search.compare(runs, case, seeds)
-    goals = {name: results[name].mean("validation") for name in PEERS}
+    goals = {name: results[name].mean("validation") for name in RIVALS}
     steps = {
         name: search.share_of_steps(runs, results["auto"], goal, seeds)
         for name, goal in [("adamw", goals["adamw"]), ("best", min(goals.values()))]
@@ -27,20 +29,41 @@ def against_adamw(runs: Runs, case: str, seeds: int) -> list[str]:
     return [case, report.error(adamw), report.error(auto), report.share(steps)]
 
 
+def one_pass(runs: Runs) -> Iterator[list[str]]:
+    """Of each optimizer and length, the run with the lowest validation error so far."""
+    for case, name in product(ONE_PASS, ("auto", "auto-2", *RIVALS)):
+        rows = [x for x in runs.on_record(case, name) if x["validation"] and not x["seed"]]
+        for steps in sorted({x["steps"] for x in rows}, reverse=True):
+            tried = [x for x in rows if x["steps"] == steps]
+            best = min(tried, key=lambda x: x["validation"])
+            tuning = ", ".join(f"{best[k]:g}" for k in ("lr", "momentum", "clip") if best[k])
+            errors = [report.number(best[k]) for k in ("validation", "test", "rare", "energy")]
+            label = f"{name} ({tuning}; best of {len(tried)})" if len(tried) > 1 else name
+            yield [case, label, f"{steps:,}", *errors]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.convergence", description=__doc__)
     parser.add_argument("data", type=Path, help="A folder of data sets; see docs/benchmarks.md.")
     parser.add_argument("--records", type=Path, default=RECORDS, help="A new file starts afresh.")
     parser.add_argument(
-        "--cases", nargs="+", choices=CASES, default=[x for x in CASES if x not in WIDTHS]
+        "--cases",
+        nargs="+",
+        choices=CASES,
+        default=[x for x in CASES if x not in WIDTHS | ONE_PASS],
     )
     parser.add_argument("--seeds", type=int, default=1, help="At least so many, after tuning.")
     parser.add_argument("--plot", type=Path, help="Write the README's plot to this file.")
     parser.add_argument("--only", nargs="+", choices=OURS, help="Just these, with no peer.")
     parser.add_argument("--factors", nargs="+", type=float, default=[1], help="On their rates.")
     parser.add_argument("--widths", action="store_true", help="A narrow and a wide network.")
+    parser.add_argument("--one-pass", action="store_true", help="What is on record; no new run.")
     options = set_up(parser)
     runs = Runs(options.records.resolve(), options.data.resolve(), options.device)
+    if options.one_pass:
+        head = ["case", "optimizer", "steps", "validation", "test", "rarest quarter", "energy"]
+        report.table(head, [*one_pass(runs)])
+        return
     if options.widths:
         rows = [against_adamw(runs, case, options.seeds) for case in WIDTHS]
         report.table(["case", "adamw", "auto", "steps to AdamW's"], rows)

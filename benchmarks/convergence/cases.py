@@ -19,6 +19,10 @@ class Case(NamedTuple):
     unseen: bool = False  # it had no part in the choice of Auto's recipe
     switch: bool = False  # whether the loss turns to the energies late in the run, as MACE's does
 
+    @property
+    def has_many_elements(self) -> bool:
+        return self.data in ("crystals", "substituted")
+
     def describe(self) -> str:
         how = {"decay": "", "constant": ", constant rate"}.get(self.schedule, f", {self.schedule}")
         return f"{NAMES[self.network]}, {NAMES.get(self.data, self.data)}{how}"

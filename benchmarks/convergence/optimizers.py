@@ -79,26 +79,38 @@ def heavyball_soap(model: nn.Module, lr: float, momentum: float = 0.9) -> torch.
 class Peer(NamedTuple):
     make: Any
     first_guess: float  # of the rate, for weights of size 1
-    other_momenta: tuple[float, float]
+    momenta: tuple[float | None, ...]  # rising; None is its own
+    narrow: tuple[float, float]  # those that the cases of few frames try
 
 
 PEERS = {
-    "adamw": Peer(adamw, 0.04, (0.8, 0.97)),
-    "nequip-muon": Peer(nequip_muon, 0.08, (0.9, 0.98)),
-    "heavyball-soap": Peer(heavyball_soap, 0.08, (0.95, 0.98)),
+    "adamw": Peer(adamw, 0.04, (0.5, 0.8, None, 0.97, 0.99, 0.997), (0.8, 0.97)),
+    "nequip-muon": Peer(nequip_muon, 0.08, (0.5, 0.8, 0.9, None, 0.98, 0.99, 0.997), (0.9, 0.98)),
+    "heavyball-soap": Peer(
+        heavyball_soap, 0.08, (0.5, 0.8, None, 0.95, 0.98, 0.99, 0.997), (0.95, 0.98)
+    ),
 }
+
+
+RIVALS = (*PEERS, "soap")  # of Auto
 
 
 class Ours(NamedTuple):
     make: Any
     lr: float  # its default
+    trajectory: str
+
+
+def recipe_2(model: nn.Module, lr: float) -> torch.optim.Optimizer:
+    return mlip_muon.Auto(mlip_muon.param_groups(model, *[{"recipe": 2}] * 2), lr)
 
 
 OURS = {
-    "auto": Ours(mlip_muon.Auto, AutoOptions.lr),
-    "soap": Ours(mlip_muon.SOAP, SOAPOptions.lr),
-    "muon-float32": Ours(partial(mlip_muon.Muon, precision="float32"), MuonOptions.lr),
-    "muon-bfloat16": Ours(partial(mlip_muon.Muon, precision="bfloat16"), MuonOptions.lr),
+    "auto": Ours(mlip_muon.Auto, AutoOptions.lr, f"auto-{AutoOptions.recipe}"),
+    "auto-2": Ours(recipe_2, AutoOptions.lr, "auto-2"),
+    "soap": Ours(mlip_muon.SOAP, SOAPOptions.lr, "soap"),
+    "muon-float32": Ours(partial(mlip_muon.Muon, precision="float32"), MuonOptions.lr, "muon"),
+    "muon-bfloat16": Ours(partial(mlip_muon.Muon, precision="bfloat16"), MuonOptions.lr, "muon"),
 }
 
 

@@ -1,6 +1,7 @@
 """The tables and the plot."""
 
 import math
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import geometric_mean, stdev
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from typing import NamedTuple
 from matplotlib.figure import Figure
 
 from benchmarks.convergence.cases import CASES
-from benchmarks.convergence.optimizers import PEERS
+from benchmarks.convergence.optimizers import PEERS, RIVALS
 from benchmarks.convergence.search import Result
 
 
@@ -70,20 +71,28 @@ def tables(outcomes: dict[str, Outcome]) -> None:
         "time to AdamW's": (Outcome.time, share),
         "steps to the best peer's": (lambda x: x.steps["best"], share),
         "error / AdamW's": (lambda x: x.against("adamw"), "{:.2f}".format),
-        "error / best peer's": (lambda x: x.against(*PEERS), "{:.2f}".format),
-        "error / SOAP's": (lambda x: x.against("soap"), "{:.2f}".format),
+        "error / best peer's": (lambda x: x.against(*RIVALS), "{:.2f}".format),
         "compiling, s": (lambda x: x.timing.get("compile", math.nan), number),
     }
     rows = [
         [_name(k), *(show(get(x)) for get, show in columns.values())] for k, x in outcomes.items()
     ]
-    found = [
-        ([v for x in outcomes.values() if not math.isnan(v := get(x))] or [math.nan], show)
-        for get, show in columns.values()
-    ]
-    # In the mean, a case in which Auto never gets there counts as twice the steps.
-    means = [show(geometric_mean(2 if math.isinf(v) else v for v in x)) for x, show in found]
-    rows += [["geometric mean", *means], ["worst", *(show(max(x)) for x, show in found)]]
+
+    def summary(combine: Callable[[list[float]], float], cases: list[str]) -> Iterator[str]:
+        for get, show in columns.values():
+            values = [v for case in cases if not math.isnan(v := get(outcomes[case]))]
+            yield show(combine(values or [math.nan])) + f" (of {len(values)})" * (
+                len(values) < len(cases)
+            )
+
+    def mean(values: list[float]) -> float:
+        """A case in which Auto never gets there counts as twice the steps."""
+        return geometric_mean(2 if math.isinf(v) else v for v in values)
+
+    rows.append(["geometric mean", *summary(mean, [*outcomes])])
+    if unseen := [case for case in outcomes if CASES[case].unseen]:
+        rows.append(["the same, of the unseen", *summary(mean, unseen)])
+    rows.append(["worst", *summary(max, [*outcomes])])
     table(["case", *columns], rows)
 
 

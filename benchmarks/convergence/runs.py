@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from benchmarks.convergence.cases import CASES, Job
+from benchmarks.convergence.optimizers import OURS
 from benchmarks.convergence.their_trainers import COMMANDS
-from benchmarks.records import Records, recipe
+from benchmarks.records import Records, trajectory
 from benchmarks.timing import interleaved
 
 RECORDS = Path(__file__).with_name("runs.jsonl")
@@ -28,6 +29,11 @@ class Runs:
     def has(self, job: Job) -> bool:
         return self.records.find(_key(job)) is not None
 
+    def on_record(self, case: str, optimizer: str) -> list[dict[str, Any]]:
+        return self.records.find_all(
+            {"case": case, "optimizer": optimizer, **_rule(optimizer, case)}
+        )
+
     def timing(self, case: str) -> dict[str, float]:
         """Seconds for a training step. The optimizers take turns, since speed drifts."""
         if CASES[case].schedule in COMMANDS:
@@ -41,7 +47,7 @@ class Runs:
             found = {name: round(timing.median, 5) for name, timing in timings.items()}
             return {"timing": found | {"compile": round(trainer.compile_seconds, 1)}}
 
-        return self.records.get({"timed": case, "recipe": recipe()}, measure)["timing"]
+        return self.records.get({"timed": case, **_rule("auto", case)}, measure)["timing"]
 
     def trainer(self, name: str) -> Any:
         if name not in self._trainers:
@@ -53,4 +59,11 @@ class Runs:
 
 
 def _key(job: Job) -> dict[str, Any]:
-    return job._asdict() | ({"recipe": recipe()} if job.optimizer == "auto" else {})
+    return job._asdict() | _rule(job.optimizer, job.case)
+
+
+def _rule(optimizer: str, case: str) -> dict[str, int]:
+    if optimizer not in OURS:
+        return {}
+    has_many = optimizer.startswith("auto") and CASES[case].has_many_elements
+    return {"recipe": trajectory(OURS[optimizer].trajectory + "-many" * has_many)}

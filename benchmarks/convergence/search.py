@@ -2,15 +2,17 @@
 
 import math
 from bisect import bisect_left
+from collections.abc import Callable
 from statistics import mean
 from typing import Any, NamedTuple
 
-from benchmarks.convergence.cases import CASES, Job
+from benchmarks.convergence.cases import CASES, ONE_PASS, Job
 from benchmarks.convergence.optimizers import OURS, PEERS
 from benchmarks.convergence.runs import Runs
 
 # nn.Linear starts √fan_in times smaller than e3nn's layers, and so do the rates that suit it.
 FIRST_GUESS = {"schnet": 1 / 8}
+CLIP = 1.0  # of the gradient's norm
 FRACTIONS = (16, 12, 10, 8, 7, 6, 5, 4, 3, 2.5, 2, 1.5, 1)  # of the steps
 
 
@@ -27,16 +29,29 @@ class Result(NamedTuple):
 
 
 def tuned(runs: Runs, case: str, peer: str) -> Job:
-    """Double and halve the rate until the best lies between two worse ones. Then try momenta."""
+    """Walk the rate, and then the momentum, until the best lies between two worse ones. Then try
+    clipping. The cases of few frames try two other momenta, and no clipping.
+    """
 
     def error(job: Job) -> float:
         return runs(job)["validation"] or math.inf
 
+    def walk(best: Job, neighbours: Callable[[Job], list[Job]]) -> Job:
+        while (better := min(best, *neighbours(best), key=error)) != best:
+            best = better
+        return best
+
+    def momenta(job: Job) -> list[Job]:
+        at = PEERS[peer].momenta.index(job.momentum)
+        return [job._replace(momentum=x) for x in PEERS[peer].momenta[max(at - 1, 0) : at + 2]]
+
     lr = PEERS[peer].first_guess * FIRST_GUESS.get(CASES[case].network, 1)
     best = Job(case, peer, lr, CASES[case].steps)
-    while (better := min((best._replace(lr=best.lr * k) for k in (1, 0.5, 2)), key=error)) != best:
-        best = better
-    return min(best, *(best._replace(momentum=m) for m in PEERS[peer].other_momenta), key=error)
+    best = walk(best, lambda job: [job._replace(lr=job.lr * k) for k in (0.5, 2)])
+    if case not in ONE_PASS:
+        return min(best, *(best._replace(momentum=m) for m in PEERS[peer].narrow), key=error)
+    best = walk(best, momenta)
+    return min(best, best._replace(clip=CLIP), key=error)
 
 
 def lengths(case: str) -> list[int]:

@@ -1,0 +1,81 @@
+"""The convergence benchmark at its smallest, and the set of model-labelled crystals."""
+
+import json
+import sys
+from functools import partial
+
+import ase.io
+import numpy as np
+import pytest
+import torch
+
+from benchmarks import substituted
+from benchmarks.convergence import __main__ as command
+from benchmarks.convergence import cases, optimizers, our_trainer, runs, search
+from mlip_muon.training.objective import Objective
+from tests.structures import emt_frames
+
+
+def test_a_tiny_case_is_recorded_once_and_a_changed_rule_runs_again(tmp_path, monkeypatch, capsys):
+    (tmp_path / "emt").mkdir()
+    for name in "train", "test":
+        ase.io.write(tmp_path / f"emt/{name}.xyz", emt_frames(10))
+    monkeypatch.setitem(
+        cases.CASES, "tiny", cases.Case("schnet", "emt", 4, 2, 4, "decay", switch=True)
+    )
+    monkeypatch.setattr(our_trainer, "Objective", lambda model, compile: Objective(model))
+    records = tmp_path / "runs.jsonl"
+    words = [tmp_path, "--records", records, "--threads", 1, "--device", "cpu", "--cases", "tiny"]
+    monkeypatch.setattr(sys, "argv", ["benchmark", *map(str, words), "--only", "auto", "soap"])
+    command.main()
+    command.main()
+    rows = [json.loads(line) for line in records.read_text().splitlines()]
+    assert [row["optimizer"] for row in rows] == ["auto", "soap"]
+    assert f"| tiny | {command.report.number(rows[0]['test'])} |" in capsys.readouterr().out
+    changed = optimizers.OURS["auto"]._replace(trajectory="auto-1")
+    monkeypatch.setitem(optimizers.OURS, "auto", changed)
+    command.main()
+    assert len(records.read_text().splitlines()) == 3
+
+
+def test_the_search_ends_inside_its_grid():
+    def error(job):
+        distance = abs(np.log(job.lr / 0.32)) + abs(np.log((1 - (job.momentum or 0.9)) / 0.01))
+        return {"validation": 2 + distance - bool(job.clip)}
+
+    best = search.tuned(error, "ours-pass-64", "adamw")
+    assert (best.lr, best.momentum, best.clip) == (0.32, 0.99, 1.0)
+
+
+def test_a_peer_clips():
+    layer = torch.nn.Linear(3, 3, bias=False)
+    layer.weight.grad = torch.full((3, 3), 10.0)
+    optimizer = optimizers.build(layer, "adamw", 0.1, None, 1.0)
+    optimizer.step()
+    assert optimizer.state[layer.weight]["exp_avg"].norm() == pytest.approx(0.1)
+
+
+def test_the_published_tables_need_no_new_run(monkeypatch):
+    monkeypatch.setattr(runs.Runs, "trainer", lambda _, case: pytest.fail(f"{case} lacks a run"))
+    recorded = runs.Runs(runs.RECORDS, None, None)
+    for case in cases.CASES.keys() - cases.ONE_PASS.keys() - cases.WIDTHS.keys():
+        assert command.outcome(recorded, case, 1).against("adamw") < 1
+    assert ["ours-pass-64", "auto"] in [row[:2] for row in command.one_pass(recorded)]
+
+
+def test_the_crystals_have_sevennets_labels_and_held_out_prototypes(shared, tmp_path, monkeypatch):
+    from sevenn.calculator import SevenNetCalculator
+
+    monkeypatch.setattr(substituted, "FRAMES", 3)
+    make = partial(substituted.files, shared / "data/crystals", "test", 1, tmp_path)
+    frames, written = ase.io.read(make()[0], ":"), make()[0].stat().st_mtime_ns
+    assert len(frames) == 3 and make()[0].stat().st_mtime_ns == written
+    teacher = SevenNetCalculator("7net-0", device="cpu")
+    for name in "energy", "forces", "stress":
+        expected = teacher.get_property(name, frames[0].copy())
+        np.testing.assert_allclose(frames[0].calc.results[name], expected, atol=1e-4)
+    prototypes, shares = substituted._source(shared / "data/crystals")
+    formulas = [
+        {x.get_chemical_formula(empirical=True) for x in its} for its in prototypes.values()
+    ]
+    assert sum(map(len, formulas)) == len(set.union(*formulas)) and (shares > 0).sum() >= 80
