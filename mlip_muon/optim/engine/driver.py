@@ -51,16 +51,14 @@ class Driver:
         scheduled = {key: self._now[key] for key, x in declared.items() if x.scheduled}
         return replace(rule.options_type.read(values), **scheduled)
 
-    def load(self, grads: Gradients) -> Sequence[Tensor]:
-        """Take the gradients, and return scalars that are finite only if they can be used."""
+    def load(self, grads: Gradients) -> Tensor:
+        """Take the gradients, and return a scalar that is finite only if they can be used."""
         given = present(grads, grads)
         if len(given) < len(grads):
             self.vector.zero_()
         if given:
             _torch.copy_all(present(self.views, grads), given)
-        if self.rule.squares_gradient:
-            return [torch.dot(self.vector, self.vector)]
-        return self.vector.aminmax()
+        return self.vector.dot(self.vector) if self.rule.squares_gradient else self.vector.sum()
 
     def idle_state(self, grads: Gradients) -> list[Tensor]:
         """One graph serves all steps, so what has no gradient is computed too, and put back."""

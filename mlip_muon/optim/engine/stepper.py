@@ -141,7 +141,7 @@ class Stepper:
             )
         work = [(*pair, grads) for pair, grads in zip(self.drivers, gradients, strict=True)]
         with _torch.full_precision(self.device):
-            ok = self.is_sound([x for _, driver, grads in work for x in driver.load(grads)], skips)
+            ok = self.is_sound([driver.load(grads) for _, driver, grads in work], skips)
             self.schedule.begin(ok)
             idle = [tensor for _, driver, grads in work for tensor in driver.idle_state(grads)]
             kept = [*_torch.products(idle, True)] if idle else []
