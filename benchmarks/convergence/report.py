@@ -99,7 +99,7 @@ def tables(outcomes: dict[str, Outcome]) -> None:
 def plot(outcomes: dict[str, Outcome], path: Path) -> None:
     figure = Figure(figsize=(8, 0.42 * len(outcomes) + 1.3), layout="constrained")
     axes = figure.subplots()
-    labels = {"adamw": "than tuned AdamW", "best": "than the best tuned optimizer"}
+    labels = {"adamw": "than tuned AdamW", "best": "than the best other, our SOAP included"}
     for shift, (key, label) in zip((-0.2, 0.2), labels.items(), strict=True):
         gains = [1 / x.steps[key] for x in outcomes.values()]
         bars = axes.barh([k + shift for k in range(len(gains))], gains, 0.4, label=label)

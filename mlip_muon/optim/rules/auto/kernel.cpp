@@ -32,12 +32,21 @@ template <class F> inline void each(Index n, F f) {
   for (; j < n; j++) f(j, Real{});
 }
 
+template <int N> inline Real sum_of_lanes(typename Vector<N>::type x) {
+  if constexpr (N == 1) return x;
+  else {
+    typename Vector<N / 2>::type halves[2];
+    std::memcpy(halves, &x, sizeof x);
+    return sum_of_lanes<N / 2>(halves[0] + halves[1]);
+  }
+}
+
 struct Totals {
   Lanes sums{}, peaks{};
   Real sum_of_rest = 0, peak_of_rest = 0;
   void add(Lanes x) { sums += x; peaks = larger(peaks, x); }
   void add(Real x) { sum_of_rest += x; peak_of_rest = larger(peak_of_rest, x); }
-  Real sum() const { Real x = sum_of_rest; for (int k = 0; k < LANES; k++) x += sums[k]; return x; }
+  Real sum() const { return sum_of_rest + sum_of_lanes<LANES>(sums); }
   Real peak() const { Real x = peak_of_rest; for (int k = 0; k < LANES; k++) x = larger<Real>(x, peaks[k]); return x; }
 };
 
@@ -51,7 +60,7 @@ struct View {
 };
 
 View scratch(int slot, Index rows, Index cols) {
-  thread_local std::vector<Lanes> slots[5];
+  thread_local std::vector<Lanes> slots[6];
   const size_t size = rows * whole_lanes(cols) / LANES;
   if (slots[slot].size() < size) slots[slot].resize(size);
   return {(Real*)slots[slot].data(), whole_lanes(cols)};
@@ -62,9 +71,14 @@ void copy(Index rows, Index cols, View from, View to, Real factor = 1) {
 }
 
 View transposed(Index rows, Index cols, View from, View to) {
-  for (Index first = 0; first < rows; first += 8)
-    for (Index j = 0; j < cols; j++)
-      for (Index i = first; i < std::min(first + 8, rows); i++) to[j][i] = from[i][j];
+  Index first = 0;
+  for (; first + 8 <= rows; first += 8)
+    for (Index j = 0; j < cols; j++) {
+      Vector<8>::type column;
+      for (int i = 0; i < 8; i++) column[i] = from[first + i][j];
+      write(to[j] + first, column);
+    }
+  for (; first < rows; first++) for (Index j = 0; j < cols; j++) to[j][first] = from[first][j];
   return to;
 }
 
@@ -73,10 +87,10 @@ struct Product {  // c = alpha a b + beta c
   Index rows, inner, cols;
   Real alpha = 1, beta = 0;
 
-  template <int Rows, int Wide, int N> void tile(Index i, Index j) const {
+  template <int Rows, int Wide, int N> void tile(View panel, Index i, Index j) const {
     typename Vector<N>::type sums[Rows][Wide] = {}, row[Wide], t{};
     for (Index k = 0; k < inner; k++) {
-      for (int w = 0; w < Wide; w++) row[w] = read(b[k] + j + w * N, t);
+      for (int w = 0; w < Wide; w++) row[w] = read(panel[k] + w * N, t);
       for (int r = 0; r < Rows; r++)
         for (int w = 0; w < Wide; w++) sums[r][w] += a[i + r][k * a.across] * row[w];
     }
@@ -89,8 +103,11 @@ struct Product {  // c = alpha a b + beta c
   template <int Wide, int N> void columns(Index& j) const {
     for (; j + Wide * N <= cols; j += Wide * N) {
       Index i = 0;
-      for (; i + TALL <= rows; i += TALL) tile<TALL, Wide, N>(i, j);
-      for (; i < rows; i++) tile<1, Wide, N>(i, j);
+      View panel = b.from(0, j);
+      // Rows that lie a power of two apart would push each other out of the cache.
+      if (rows > 2 * TALL && b.down >= 128) copy(inner, Wide * N, b.from(0, j), panel = scratch(5, inner, Wide * N));
+      for (; i + TALL <= rows; i += TALL) tile<TALL, Wide, N>(panel, i, j);
+      for (; i < rows; i++) tile<1, Wide, N>(panel, i, j);
     }
   }
   View operator()() const {
@@ -230,18 +247,22 @@ void direction_of(const Batch& batch, Index k, Real* all, Real* const* numbers, 
     else copy(rows, cols, grads.from(n * rows), matrix(present[n]));
 }
 
-// Rows `first` to n of `a` are reflected in v, whose norm is √2 and which is zero before `start`.
+// The rows of `a` are reflected in v, whose norm is √2 and which is zero before `start`. Several
+// go together, since each waits for the sum of its lanes.
+template <int Rows> inline void reflect(View a, const Real* v, Index start) {
+  const Index from = start / LANES * LANES;
+  Lanes dots[Rows] = {}, t{};
+  for (Index j = from; j < a.down; j += LANES)
+    for (int r = 0; r < Rows; r++) dots[r] += read(a[r] + j, t) * read(v + j, t);
+  Real sums[Rows];
+  for (int r = 0; r < Rows; r++) sums[r] = sum_of_lanes<LANES>(dots[r]);
+  for (Index j = from; j < a.down; j += LANES)
+    for (int r = 0; r < Rows; r++) write(a[r] + j, read(a[r] + j, t) - sums[r] * read(v + j, t));
+}
+
 void reflect(View a, Index first, Index n, const Real* v, Index start) {
-  const Lanes* u = (const Lanes*)v;
-  const Index from = start / LANES, to = a.down / LANES;
-  for (Index i = first; i < n; i++) {
-    Lanes *row = (Lanes*)a[i], dot{};
-    for (Index j = from; j < to; j++) dot += row[j] * u[j];
-    Real halves[LANES];
-    write(halves, dot);
-    for (int half = LANES / 2; half; half /= 2) for (int k = 0; k < half; k++) halves[k] += halves[k + half];
-    for (Index j = from; j < to; j++) row[j] -= halves[0] * u[j];
-  }
+  for (; first + 4 <= n; first += 4) reflect<4>(a.from(first), v, start);
+  for (; first < n; first++) reflect<1>(a.from(first), v, start);
 }
 
 // Householder's QR of aᵀ. The rows of `q`, which is zero, become the columns of Q.
