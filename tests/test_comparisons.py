@@ -1,4 +1,4 @@
-"""The convergence benchmark at its smallest, and the set of model-labelled crystals."""
+"""The benchmarks that compare optimizers, at their smallest, and the model-labelled crystals."""
 
 import json
 import sys
@@ -12,6 +12,9 @@ import torch
 from benchmarks import substituted
 from benchmarks.convergence import __main__ as command
 from benchmarks.convergence import cases, optimizers, our_trainer, runs, search
+from benchmarks.finetuning import __main__ as finetuning
+from benchmarks.finetuning import task
+from benchmarks.finetuning.cases import Case
 from mlip_muon.training.objective import Objective
 from tests.structures import emt_frames
 
@@ -79,3 +82,19 @@ def test_the_crystals_have_sevennets_labels_and_held_out_prototypes(shared, tmp_
         {x.get_chemical_formula(empirical=True) for x in its} for its in prototypes.values()
     ]
     assert sum(map(len, formulas)) == len(set.union(*formulas)) and (shares > 0).sum() >= 80
+
+
+def test_fine_tuning_runs_at_its_smallest_and_its_table_needs_no_new_run(
+    shared, monkeypatch, capsys
+):
+    monkeypatch.setattr(task, "HELD_ATOMS", 15)
+    found = task.Task(Case("sevennet", "acac", 2, 3, 1), shared / "data")
+    found.old = found.old[:2]
+    found.first_answers = found.first_answers[: sum(len(x.forces) for x in found.old)]
+    idle, tuned = (found.run(*how, 3, 0) for how in [("replay", 0.0), ("auto", 1.0)])
+    assert tuned["validation"] < idle["validation"] and idle["drift"] == 0 < tuned["drift"]
+
+    monkeypatch.setattr(task.Task, "__init__", lambda *_: pytest.fail("a run is not on record"))
+    monkeypatch.setattr(sys, "argv", ["benchmark", "nowhere", "--threads", "1"])
+    finetuning.main()
+    assert "Auto with keep" in capsys.readouterr().out
