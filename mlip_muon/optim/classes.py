@@ -111,7 +111,7 @@ class Auto(BlockOptimizer):
         """The typical size is the median of the matrices' root mean squares, zeros aside."""
         self._check_multiplier("max_lr")
         weights = [p for p in self._matrices() if _torch.has_values(p)]
-        means = [_torch.whole(_torch.local(p), p).square().mean().double().cpu() for p in weights]
+        means = [_torch.whole(_torch.local(p), p).square().mean().cpu().double() for p in weights]
         sizes = [
             x**0.5 for x in (torch.stack(means).tolist() if means else ()) if 0 < x < torch.inf
         ]

@@ -14,7 +14,7 @@ from mlip_muon.optim.engine.watched import Watched, WatchedState
 
 Group = dict[str, Any]
 State = Mapping[Tensor, Mapping[str, Any]]
-STRUCTURE = (None, "params", "plan", "rule", "use_muon", "guests", *COUNTERS)
+STRUCTURE = (None, "params", "plan", "rule", "use_muon", "guests", *COUNTERS)  # as stored
 RECAPTURE = "To change it, take a step that is not captured, make the change, and capture again."
 
 
