@@ -244,10 +244,11 @@ def test_a_state_keeps_its_recipe(monkeypatch):
 @pytest.mark.parametrize("cls", [Muon, SOAP])
 def test_the_others_warn_once_when_a_step_dwarfs_a_block(cls, rate):
     model = nn.Sequential(nn.Linear(256, 16), nn.Linear(16, 16))
+    layer = o3.Linear("8x0e", "8x0e")
     nn.init.zeros_(model[1].weight)
     with warnings.catch_warnings(action="error"):
         run(model, cls(model[0], rate(0.01)), range(2))
-        run(layer := o3.Linear("8x0e", "8x0e"), cls(layer), range(2))
+        run(layer, cls(layer), range(2))
     nn.init.zeros_(model[1].weight)
     with pytest.warns(UserWarning, match=r"0\.weight by .*mlip_muon\.Auto") as caught:
         run(model, cls(model, rate(0.4)), range(3))
@@ -301,6 +302,7 @@ def test_in_fine_tuning_no_one_direction_takes_the_whole_step(side):
         torch.manual_seed(0)
         # The second layer makes the first share a padded batch.
         model = nn.ModuleList(nn.Linear(n, n, bias=False) for n in (side, side + 2)).double()
+        nn.init.normal_(model[0].weight)  # as torch draws it, it would count as untrained
         weight, optimizer = model[0].weight, Auto(model, pretrained=True)
         size = weight.detach().square().mean().sqrt()
         for _ in range(10):
