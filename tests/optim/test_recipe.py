@@ -94,9 +94,10 @@ def test_what_is_new_learns_as_fast_as_under_tuned_adam(trained, new):
         assert moved < 100 * 0.002 * trained[2].weight.square().mean().sqrt()
 
 
-def test_a_trained_model_has_nothing_new(trained):
+def test_a_trained_model_has_nothing_new_not_even_a_tiny_layer(trained):
     models = copy.deepcopy(trained), copy.deepcopy(trained)
     for model, make in zip(models, (Auto, without_sharing), strict=True):
+        model[4].weight.data *= 1e-4
         run(model, make(model, pretrained=True), range(3))
     assert_same(*map(weights, models))
 

@@ -47,7 +47,7 @@ class Auto(Rule[AutoOptions]):
                 _joined(x.abs().amax((2, 3)) for x in weights),
             )
             inputs = self.blocks.by_shape(lambda inputs, outputs: inputs)
-            is_new = start.is_zero(rms, options) | start.is_untrained(rms, peak, inputs, entries)
+            is_new = start.is_untrained(rms, peak, inputs, entries)
             history.squared_steps.masked_fill_(is_new, start.squared_steps_of_new(self.recipe))
             history.size.copy_(
                 history.size.clamp(min=options.typical_size).where(is_new, history.size)

@@ -10,7 +10,7 @@ FEW_ENTRIES = 16  # fewer say little of how they were drawn
 
 def size_of_a_block(rms: Tensor, options: AutoOptions) -> Tensor:
     """One that starts at zero is taken to become as large as the model's others."""
-    return torch.where(is_zero(rms, options), options.typical_size, rms)
+    return torch.where(_is_small(rms, options), options.typical_size, rms)
 
 
 def size_of_a_vector(rms: Tensor, entries: Tensor, options: AutoOptions) -> Tensor:
@@ -18,21 +18,23 @@ def size_of_a_vector(rms: Tensor, entries: Tensor, options: AutoOptions) -> Tens
     move, which is as far as a gain of 1 does, or as the matrices do.
     """
     low, high = sorted((1.0, options.typical_size))
-    is_telling = (entries >= FEW_ENTRIES) & ~is_zero(rms, options)
+    is_telling = (entries >= FEW_ENTRIES) & ~_is_small(rms, options)
     return torch.where(is_telling, rms, rms.clamp(min=low)).clamp(max=high)
 
 
-def is_zero(rms: Tensor, options: AutoOptions) -> Tensor:
+def _is_small(rms: Tensor, options: AutoOptions) -> Tensor:
     return rms <= options.constants.zero * options.typical_size
 
 
 def is_untrained(rms: Tensor, peak: Tensor, inputs: Tensor, entries: Tensor) -> Tensor:
-    """Whether it looks as `nn.Linear` draws one, evenly within ±1/√inputs. Under 1 in 500 of
-    those do not. Training soon carries an entry past the bound.
+    """Whether it is all zeros, or looks as `nn.Linear` draws one: evenly within ±1/√inputs.
+
+    Under 1 in 500 such draws do not, and training soon carries an entry past the bound. A matrix
+    that is merely small may have been trained to be.
     """
     rms, peak = rms * inputs.sqrt(), peak * inputs.sqrt()
     fills_the_range = (1 - 7 / entries <= peak) & (peak <= 1 + 1e-6) & (entries >= FEW_ENTRIES)
-    return fills_the_range & ((rms - 3**-0.5).abs() < entries.rsqrt())
+    return (peak == 0) | (fills_the_range & ((rms - 3**-0.5).abs() < entries.rsqrt()))
 
 
 def squared_steps_of_new(recipe: Recipe) -> float:
