@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from mlip_muon import SOAP, Auto, Muon
 from mlip_muon.optim.engine import clustering, stepper
+from mlip_muon.optim.engine.consolidation import whole_state
 from mlip_muon.optim.rules import eigenbasis, newton_schulz
 from tests.conftest import ROOT
 from tests.optim.reference import (
@@ -166,6 +167,9 @@ def test_a_process_group_of_one_changes_nothing(is_sharded, tmp_path):
                 optimizer.step()
             found.append(model(x).detach())
         torch.testing.assert_close(*found, atol=1e-6, rtol=0)
+        sent = whole_state(optimizer.param_groups, optimizer.state, group)
+        for p, state in optimizer.state.items():
+            assert_same(sent[p], {key: x.cpu() for key, x in state.items()})
     finally:
         dist.destroy_process_group()
 

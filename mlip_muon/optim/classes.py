@@ -40,8 +40,9 @@ class Auto(BlockOptimizer):
         keep: The result of `remember`. Steps then go around what the model knew.
         compile: Whether to compile the step: on a CPU as a C++ kernel, and on a GPU, but for the
             refresh, into one graph.
-        process_group: Processes that train one model, under DDP or `fully_shard`. Each then
-            computes and stores only its share, so save with `torch.distributed.checkpoint`.
+        process_group: Processes that train one model, under DDP or `fully_shard`; "world" for
+            all. Each then computes and stores only its share, so save after
+            `consolidate_state_dict()`, or with `torch.distributed.checkpoint`.
 
     Attributes:
         new_elements: For each element of a pretrained model, whether it was added since. Set it

@@ -14,8 +14,10 @@ from mlip_muon.compiler import require_compiler
 from mlip_muon.optim import _torch
 from mlip_muon.optim.engine import parts
 from mlip_muon.optim.engine.binding import RECAPTURE, Binding
+from mlip_muon.optim.engine.consolidation import whole_state
 from mlip_muon.optim.engine.keeping import Keep, Keeping
 from mlip_muon.optim.engine.schedule import COUNTERS, SQUARED_RATES, next_rate
+from mlip_muon.optim.engine.sharing import chosen_group
 from mlip_muon.optim.engine.sizes import update_sizes
 from mlip_muon.optim.engine.stepper import Stepper, unscale
 from mlip_muon.optim.groups import loading
@@ -51,6 +53,7 @@ class BlockOptimizer(_torch.Optimizer):
     _unplaced: list[Note]  # of groups that are all frozen, until there is one to take them in
     _keep: Keep | None = None  # as the user gave it
     _keeping: Keeping | None = None  # from that, or from a loaded state
+    _consolidated: Mapping[Tensor, dict[str, Tensor]] | None = None  # until the state changes
 
     def __init__(
         self,
@@ -64,15 +67,9 @@ class BlockOptimizer(_torch.Optimizer):
     ) -> None:
         matrix = self.rule.options_type.defaults() | plain(options)
         matrix |= {} if lr is None else {"lr": plain(lr)}
+        process_group = chosen_group(process_group)
         given = matrix, plain(adam or {}), self.adamw_defaults, process_group is not None
         self._defaults = defaults = Defaults(self.rule, *given)
-        if process_group is not None and not isinstance(
-            process_group, torch.distributed.ProcessGroup
-        ):
-            raise TypeError(
-                f"process_group is {process_group!r}. Give one, such as "
-                "torch.distributed.group.WORLD."
-            )
         self._binding = Binding(defaults.subgroups, compile, process_group)
         self._frozen, self._unplaced = Frozen(), []
         for is_matrix in True, False:  # so that an option is checked even if no group takes it
@@ -187,6 +184,7 @@ class BlockOptimizer(_torch.Optimizer):
         # `GradScaler.unscale_` has passed over a parameter that was not yet in a group.
         if found_inf is None or grad_scale is not None:
             self._admit()
+        self._consolidated = None
         with torch.no_grad():
             stepper = self._stepper()
             self._binding.rate_check.check(stepper)
@@ -212,10 +210,27 @@ class BlockOptimizer(_torch.Optimizer):
             self._start(stepper)
         return stepper
 
+    def consolidate_state_dict(self, to: int = 0) -> None:
+        """Until the next step, let `state_dict()` give the whole state on rank `to` of the group.
+
+        Every process must call it. Lightning does, since it knows the name from torch's
+        `ZeroRedundancyOptimizer`. Without a `process_group` the state is whole already.
+        """
+        if (group := self._binding.process_group) is None:
+            return
+        if to not in range(group.size()):
+            raise ValueError(f"to is {to!r}. Give a rank from 0 to {group.size() - 1}.")
+        self._admit()
+        self._consolidated = whole_state(self.param_groups, self.state, group, group.rank() == to)
+
     def state_dict(self) -> dict[str, Any]:
+        """With a `process_group`, this process's share, unless it has just been consolidated."""
         self._admit()
         saved = super().state_dict()
         saved["state"] = {key: dict(state) for key, state in saved["state"].items() if state}
+        if whole := self._consolidated:
+            params = [p for group in self.param_groups for p in group["params"]]
+            saved["state"] = {k: whole.get(params[k], {}) | x for k, x in saved["state"].items()}
         saved["param_groups"] = groups = [*map(_with_plain_counters, saved["param_groups"])]
         if self._keeping:  # in a group, since torch.distributed.checkpoint drops our own key
             groups[0]["keep"] = self._keeping.saved(self._names())
@@ -261,7 +276,7 @@ class BlockOptimizer(_torch.Optimizer):
             raise RuntimeError(f"A captured step cannot follow this state's options. {RECAPTURE}")
         keeping = self._stored_keeping(saved, is_captured=bool(old and old.is_captured))
 
-        self._keeping = keeping
+        self._keeping, self._consolidated = keeping, None
         if self._keep and keeping:  # so that its drift goes on from the same start
             self._keep.state = keeping.state
         binding.bind(new, self.param_groups, groups, state)
@@ -297,7 +312,8 @@ class BlockOptimizer(_torch.Optimizer):
         if self._binding.process_group:
             raise TypeError(
                 "This optimizer holds one process's share of the state, so a copy would lack the "
-                "others. Save it with torch.distributed.checkpoint."
+                "others. Save its state_dict() after consolidate_state_dict(), or with "
+                "torch.distributed.checkpoint."
             )
         return {
             "defaults": self.defaults,

@@ -15,7 +15,17 @@ from torch.distributed.fsdp import fully_shard
 
 from mlip_muon import SOAP, Auto
 from tests.optim.reference import Count
-from tests.optim.test_sharing import LAST, MIDDLE, Network, build, state_size, train
+from tests.optim.test_sharing import (
+    LAST,
+    MIDDLE,
+    SKIPPED,
+    Network,
+    assert_close,
+    build,
+    state_keys,
+    state_size,
+    train,
+)
 
 dist.init_process_group("gloo")
 folder, first = Path(sys.argv[1]), int(sys.argv[2])
@@ -49,14 +59,37 @@ for kind in "ddp", "fsdp":
         "skipped": optimizer.skipped_steps,
         "share": copy.deepcopy(optimizer.state_dict()),
     }
+    optimizer.consolidate_state_dict(to=1)
+    found["whole"] = copy.deepcopy(optimizer.state_dict())
     with Count() as count:
         optimizer.step()
+    assert state_keys(optimizer.state_dict()) == state_keys(found["share"])  # it is out of date
     found["collectives"] = sum(
         name.startswith(("allreduce", "allgather", "alltoall")) for name in count.names
     )
     torch.save(found, folder / f"{kind}-{first}-{rank}.pt")
 with pytest.raises(TypeError, match="share"):
     copy.deepcopy(optimizer)
+with pytest.raises(ValueError, match="Give a rank"):
+    optimizer.consolidate_state_dict(to=world.size())
+
+# A whole state gives each process its share. Thawing a layer then moves tiles among them.
+models, optimizers = [Network(), Network()], []
+for model, group in zip(models, (None, "world"), strict=True):
+    model.wide.requires_grad_(False)
+    optimizers.append(build(model, process_group=group))
+train(models[0], optimizers[0], range(MIDDLE))
+models[1].load_state_dict(models[0].state_dict())
+train(models[1], optimizers[1], [SKIPPED])
+optimizers[1].consolidate_state_dict()
+optimizers[1].load_state_dict(optimizers[0].state_dict())
+assert state_size(optimizers[1]) < state_size(optimizers[0])
+assert state_keys(optimizers[1].state_dict()) < state_keys(optimizers[0].state_dict())
+for steps in range(MIDDLE, MIDDLE + 2), range(MIDDLE + 2, LAST):
+    for model, optimizer in zip(models, optimizers, strict=True):
+        train(model, optimizer, steps)
+        model.wide.requires_grad_(True)
+    assert_close(*(model.state_dict() for model in models))
 
 # More processes than matrices.
 layer = nn.Linear(3, 3, bias=False)

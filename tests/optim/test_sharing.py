@@ -55,6 +55,10 @@ def state_size(optimizer):
     return sum(x.numel() for state in optimizer.state.values() for x in state.values())
 
 
+def state_keys(saved):
+    return {(p, key, x.shape) for p, state in saved["state"].items() for key, x in state.items()}
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """Two processes save in the middle, and three go on."""
@@ -100,3 +104,31 @@ def test_processes_share_the_state_and_take_the_steps_of_one(folder):
         )
         train(alone, resumed, range(MIDDLE, LAST))
         assert_close(alone.state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_a_consolidated_state_resumes_on_one_process(folder, kind):
+    model, alone = Network(), Network()
+    optimizer, resumed = build(model), build(alone)
+    train(model, optimizer, range(LAST))
+    other, found = (torch.load(folder / f"{kind}-0-{k}.pt", weights_only=True) for k in (0, 1))
+    assert state_keys(found["whole"]) == state_keys(optimizer.state_dict())
+    with pytest.raises(ValueError, match=r"share.*consolidate_state_dict"):
+        resumed.load_state_dict(other["whole"])
+    alone.load_state_dict(found["weights"])
+    resumed.load_state_dict(found["whole"])
+    train(alone, resumed, range(MIDDLE, LAST))
+    assert_close(alone.state_dict(), model.state_dict())
+
+
+def test_the_world_may_be_one_process_but_not_several_that_have_not_met(monkeypatch):
+    model = Network()
+    optimizer = build(model, process_group="world")
+    train(model, optimizer, [0])
+    optimizer.consolidate_state_dict()
+    build(model).load_state_dict(optimizer.state_dict())
+    with pytest.raises(TypeError, match='"world"'):
+        build(model, process_group=True)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(ValueError, match="init_process_group"):
+        build(model, process_group="world")

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mlip_muon.optim.engine.consolidation import whole_state
 from mlip_muon.optim.engine.schedule import COUNTERS, SQUARED_RATES
 from mlip_muon.optim.engine.sharing import SharedStepper
 from mlip_muon.optim.engine.sizes import RateCheck
@@ -55,6 +56,8 @@ class Binding:
             had_state = self.stepper and len(self.stateless) < len(self.stepper.state)
             is_cleared = had_state and not any(state.values())
             given = [{**group, **afresh} for group in groups] if is_cleared else groups
+            if self.process_group and any(state.values()) and _places(groups) != self._places:
+                state = whole_state(groups, state, self.process_group)  # tiles may change hands
             self.bind(self.build(given, state), groups, given, state)
         assert self.stepper
         return self.stepper

@@ -2,6 +2,7 @@
 
 import heapq
 import math
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -35,6 +36,20 @@ class Pool(NamedTuple):
     exchange: Exchange
     changes: Tensor
     grads: Tensor
+
+
+def chosen_group(given: Any) -> Any:
+    """A configuration file can only name the group. "world" is all processes, be it one or many."""
+    if given is None or isinstance(given, dist.ProcessGroup):
+        return given
+    if given != "world":
+        raise TypeError(f'process_group is {given!r}. Give a ProcessGroup, or "world" for all.')
+    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise ValueError(
+            'process_group is "world", but the processes have not met. Call '
+            "torch.distributed.init_process_group before you make the optimizer."
+        )
+    return dist.group.WORLD
 
 
 def partition(costs: Sequence[int], processes: int) -> list[int]:

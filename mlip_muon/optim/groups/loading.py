@@ -109,6 +109,9 @@ def check_sizes(stored: list[Group], groups: list[Group]) -> None:
 def check_tensors(name: str, found: Mapping[str, Any], expected: Mapping[str, Tensor]) -> None:
     for key, tensor in expected.items():
         if not isinstance(found.get(key), Tensor) or found[key].shape != tensor.shape:
-            hint = ". Save shares of several processes with torch.distributed.checkpoint"
+            hint = (
+                ". This is one process's share. Call consolidate_state_dict() on all before "
+                "saving, or use torch.distributed.checkpoint"
+            )
             is_share = TILES in found and key not in found
             raise refusal(f"{name} needs {key} of shape {list(tensor.shape)}{hint * is_share}")
