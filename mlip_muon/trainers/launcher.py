@@ -9,6 +9,8 @@ from importlib import metadata
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
+NOT_DISTRIBUTED = "--share_optimizer is for several processes. Add --distributed, or leave it out."
+
 
 class Launcher(NamedTuple):
     command: str

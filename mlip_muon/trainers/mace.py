@@ -1,4 +1,7 @@
-"""`mace_run_train` with our optimizers: `mlip-muon-mace [--matrix_rule auto] [--keep] ...`."""
+"""`mace_run_train` with our optimizers.
+
+`mlip-muon-mace [--matrix_rule auto] [--keep] [--share_optimizer] [MACE's arguments]`
+"""
 
 import argparse
 import logging
@@ -17,7 +20,7 @@ from mlip_muon.optim.structure.routing import route
 from mlip_muon.sensitivity.memory import remember
 from mlip_muon.sensitivity.probes import Forces
 from mlip_muon.trainers.keeping import drift_line
-from mlip_muon.trainers.launcher import Launcher
+from mlip_muon.trainers.launcher import NOT_DISTRIBUTED, Launcher
 
 LAUNCHER = Launcher("mlip-muon-mace", "mace-torch", "0.3.17")
 RULES = {"muon": Muon, "soap": SOAP, "auto": Auto}
@@ -58,6 +61,8 @@ def _optimizer(
         if is_auto:  # its multiplier is MACE's current rate over its first
             adam = shared = shared | {"lr_ratio": 1 / options["lr"], "pretrained": pretrained}
         groups += split_groups(members, shared, adam)
+    if own.share_optimizer:
+        return Auto(groups, lr=options["lr"], process_group="world")
     return RULES[own.matrix_rule](groups, lr=options["lr"])
 
 
@@ -80,24 +85,31 @@ def _restore(restore: Any, *_: Any, state: Any, checkpoint: dict[str, Any], stri
 
 def _epoch(train: Any, **keywords: Any) -> None:
     train(**keywords)
-    if keywords["rank"] == 0:
-        logging.info("Epoch %d: %s", keywords["epoch"], drift_line(keywords["optimizer"].keep))
+    optimizer = keywords["optimizer"]
+    # The first process alone decides whether to save, so all must be ready before it does.
+    optimizer.consolidate_state_dict()
+    if optimizer.keep and keywords["rank"] == 0:
+        logging.info("Epoch %d: %s", keywords["epoch"], drift_line(optimizer.keep))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--matrix_rule", choices=RULES)
     parser.add_argument("--keep", action="store_true")
+    parser.add_argument("--share_optimizer", action="store_true")
     parser.add_argument("--matrix_skip_tp", action="store_true")
     own, theirs = parser.parse_known_args()
-    if own.keep and own.matrix_rule not in (None, "auto"):
-        raise LAUNCHER.refusal("--keep works with --matrix_rule auto alone. Choose that.")
-    if own.matrix_rule is None and not own.keep:
+    of_auto = [flag for flag in ("keep", "share_optimizer") if getattr(own, flag)]
+    if of_auto and own.matrix_rule not in (None, "auto"):
+        raise LAUNCHER.refusal(f"--{of_auto[0]} works with --matrix_rule auto alone. Choose that.")
+    if own.matrix_rule is None and not of_auto:
         LAUNCHER.say("it uses Muon. With --matrix_rule auto there is no rate to tune.")
-    own.matrix_rule = own.matrix_rule or ("auto" if own.keep else "muon")
+    own.matrix_rule = own.matrix_rule or ("auto" if of_auto else "muon")
 
     def run(mace_run: Any, args: argparse.Namespace) -> None:
         own.lr = args.lr  # before multihead fine-tuning overwrites it
+        if own.share_optimizer and not args.distributed:
+            raise LAUNCHER.refusal(NOT_DISTRIBUTED)
         if own.keep and args.foundation_model is None:
             raise LAUNCHER.refusal("--keep is for fine-tuning. Give --foundation_model.")
         if own.keep and not args.foundation_model_elements:
@@ -138,7 +150,7 @@ def main() -> None:
         "mace.tools.checkpoint.CheckpointIO.load": _read,
         "mace.tools.checkpoint.CheckpointBuilder.load_checkpoint": _restore,
     }
-    if own.keep:
+    if of_auto:
         replacements["mace.tools.train.train_one_epoch"] = _epoch
     with LAUNCHER.replacing(replacements), patch.object(sys, "argv", [sys.argv[0], *theirs]):
         sys.modules["mace.cli.run_train"].main()

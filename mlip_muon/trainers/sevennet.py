@@ -1,9 +1,13 @@
-"""`sevenn` with `Auto`: `mlip-muon-sevenn input.yaml [--keep] [SevenNet's arguments]`."""
+"""`sevenn` with `Auto`.
+
+`mlip-muon-sevenn input.yaml [--keep] [--share_optimizer] [SevenNet's arguments]`
+"""
 
 import sys
 from typing import Any
 from unittest.mock import patch
 
+import torch.distributed as dist
 from ase import Atoms
 from torch import Tensor, nn
 
@@ -12,7 +16,7 @@ from mlip_muon.optim import Auto, param_groups
 from mlip_muon.sensitivity.memory import remember
 from mlip_muon.sensitivity.probes import Forces
 from mlip_muon.trainers.keeping import drift_line, in_training_mode
-from mlip_muon.trainers.launcher import Launcher
+from mlip_muon.trainers.launcher import NOT_DISTRIBUTED, Launcher
 
 LAUNCHER = Launcher("mlip-muon-sevenn", "sevenn", "0.13.0")
 ADAM_LR = 1e-3  # what SevenNet's schedule starts from if the input names no rate
@@ -42,7 +46,7 @@ def forces_of(model: Any) -> Forces:
     return forces
 
 
-def _optimizer(model: nn.Module, config: dict[str, Any]) -> Auto:
+def _optimizer(model: nn.Module, config: dict[str, Any], shares: bool) -> Auto:
     """The schedule keeps its own rates. The multiplier is the current one over the peak."""
     options = config["optim_param"]
     lr = options.get("lr", ADAM_LR)
@@ -55,6 +59,7 @@ def _optimizer(model: nn.Module, config: dict[str, Any]) -> Auto:
         peak,  # a warm-up sets its own rates
         weight_decay=options.get("weight_decay", 0.0),
         pretrained=bool(config["continue"]["checkpoint"]),
+        process_group="world" if shares else None,
     )
 
 
@@ -69,6 +74,7 @@ def _restore(
         restore(trainer, weights, optimizer, scheduler, strict)
     except ValueError as error:
         raise LAUNCHER.refusal(f"cannot continue this checkpoint. {error} {remedy}") from None
+    trainer.optimizer.consolidate_state_dict()  # under reset_epoch, it is saved before any step
 
 
 def _restore_and_remember(
@@ -86,28 +92,36 @@ def _restore_and_remember(
 
 def _end_of_epoch(step: Any, trainer: Any, *arguments: Any) -> None:
     step(trainer, *arguments)
-    if trainer.rank == 0:
+    # Every process passes here before each epoch's checkpoints, in both modes of training.
+    trainer.optimizer.consolidate_state_dict()
+    if trainer.optimizer.keep and trainer.rank == 0:
         LAUNCHER.say(drift_line(trainer.optimizer.keep))
 
 
 def main() -> None:
     config: dict[str, Any] = {}
-    keeps, theirs = "--keep" in sys.argv, [x for x in sys.argv if x != "--keep"]
+    flags = "--keep", "--share_optimizer"
+    keeps, shares = (x in sys.argv for x in flags)
+    theirs = [x for x in sys.argv if x not in flags]
 
     def read(sevenn_read: Any, *arguments: Any, **keywords: Any) -> Any:
         parts = sevenn_read(*arguments, **keywords)
         config.update(parts[1])  # the training section
         if keeps and not config["continue"]["checkpoint"]:
             raise LAUNCHER.refusal("--keep is for fine-tuning. Give a checkpoint under continue.")
+        if shares and not dist.is_initialized():
+            raise LAUNCHER.refusal(NOT_DISTRIBUTED)
         return parts
 
     def start(init: Any, trainer: Any, model: nn.Module, *arguments: Any, **keywords: Any) -> None:
         try:
-            optimizer = _optimizer(model, config)
+            optimizer = _optimizer(model, config, shares)
         except ValueError as error:
             raise LAUNCHER.refusal(str(error)) from None
         keywords["optimizer_cls"] = lambda *_, **__: optimizer
         init(trainer, model, *arguments, **keywords)
+        if shares:  # or the first process of every node would save, and all but one only a share
+            trainer.rank = dist.get_rank()
         if trainer.rank == 0:
             LAUNCHER.say(f"Auto takes the place of {config['optimizer']}.\n{optimizer.plan}")
 
@@ -118,7 +132,7 @@ def main() -> None:
         if keeps
         else _restore,
     }
-    if keeps:
+    if keeps or shares:
         replacements["sevenn.train.trainer.Trainer.scheduler_step"] = _end_of_epoch
     with LAUNCHER.replacing(replacements), patch.object(sys, "argv", theirs):
         from sevenn.main import sevenn

@@ -77,12 +77,19 @@ def test_sevennet_keeps_and_resumes_under_a_warm_up(tmp_path, monkeypatch, capsy
     with pytest.raises(SystemExit, match="2"):
         train(1, {}, "--keep")
     assert "checkpoint under continue" in capsys.readouterr().err
+    with pytest.raises(SystemExit, match="2"):
+        train(1, {}, "--share_optimizer")
+    assert "Add --distributed" in capsys.readouterr().err
     train(1, {})
     first = train(2, afresh | {"checkpoint": "checkpoint_1.pth"}, "--keep")
     second = train(3, {"checkpoint": "checkpoint_2.pth"}, "--keep")
     assert first["keep"]["directions"].equal(second["keep"]["directions"])
     found = drifts(capsys.readouterr().err)
     assert len(found) == 3 and 0 < found[0] < found[1] < found[2]
+
+
+def test_two_of_sevennets_processes_share_the_state_and_one_resumes(call):
+    assert "from 2 to 1" in call("python", "-m", "tests.trainers.shared_runs", "sevennet", "2", "1")
 
 
 def test_an_element_moves_only_its_own_row_of_sevennets_embedding():

@@ -101,13 +101,21 @@ def test_autos_multiplier_is_maces_rate_over_its_first(in_mace, tmp_path):
 
 @pytest.mark.parametrize(
     ("words", "said"),
-    [("", "With --matrix_rule auto"), ("--keep --matrix_rule soap", "--keep works with")],
+    [
+        ("", "With --matrix_rule auto"),
+        ("--keep --matrix_rule soap", "--keep works with"),
+        ("--share_optimizer --matrix_rule muon", "--share_optimizer works with"),
+    ],
 )
 def test_it_points_to_auto(words, said, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["mlip-muon-mace", *words.split()])
     with pytest.raises(SystemExit, match="2"):  # at the latest since MACE is not installed here
         main()
     assert said in capsys.readouterr().err
+
+
+def test_two_processes_share_the_state_and_one_resumes(in_mace):
+    assert "from 2 to 1" in in_mace("python", "-m", "tests.trainers.shared_runs", "mace", "2", "1")
 
 
 def test_soap_anneals_the_rest_with_the_matrices(in_mace, tmp_path):

@@ -150,6 +150,10 @@ def test_train_stop_resume_and_package(tmp_path, name):
         assert (tmp_path / "model.nequip.pt2").exists()
 
 
+def test_two_processes_share_the_state_and_one_resumes(call):
+    assert "from 2 to 1" in call("python", "-m", "tests.trainers.shared_runs", "nequip", "2", "1")
+
+
 def test_an_existing_configuration_needs_two_new_names(tmp_path, shared):
     text = (shared / "nequip_muon.yaml").read_text()
     for name in "train.MuonWithAuxAdam", "model.MuonParamGroups":
