@@ -43,7 +43,7 @@ def forces_of(model: Any) -> Forces:
 
 
 def _optimizer(
-    model: nn.Module, options: dict[str, Any], own: argparse.Namespace, pretrained: bool
+    model: nn.Module, options: dict[str, Any], own: argparse.Namespace, args: argparse.Namespace
 ) -> BlockOptimizer:
     """MACE's groups, each split into its matrices and the rest, which keep its rate and decay."""
     groups, is_auto = [], own.matrix_rule == "auto"
@@ -59,6 +59,8 @@ def _optimizer(
         if own.matrix_rule == "soap":
             adam["anneal"] = SOAPOptions.anneal
         if is_auto:  # its multiplier is MACE's current rate over its first
+            is_fresh = group["name"] == "readouts" and not args.foundation_model_readout
+            pretrained = args.foundation_model is not None and not is_fresh
             adam = shared = shared | {"lr_ratio": 1 / options["lr"], "pretrained": pretrained}
         groups += split_groups(members, shared, adam)
     if own.share_optimizer:
@@ -112,6 +114,11 @@ def main() -> None:
             raise LAUNCHER.refusal(NOT_DISTRIBUTED)
         if own.keep and args.foundation_model is None:
             raise LAUNCHER.refusal("--keep is for fine-tuning. Give --foundation_model.")
+        if own.keep and not args.foundation_model_readout:
+            raise LAUNCHER.refusal(
+                "with fresh readouts the model has no forces to keep. Leave out --keep, or "
+                "--foundation_model_readout."
+            )
         if own.keep and not args.foundation_model_elements:
             LAUNCHER.say(
                 "MACE drops the elements that your data lack, and --keep cannot save those. Add "
@@ -133,9 +140,7 @@ def main() -> None:
                     "out --lr, or lower --stage_two_lr."
                 )
         try:
-            optimizer = _optimizer(
-                model, mace_options(args, model), own, args.foundation_model is not None
-            )
+            optimizer = _optimizer(model, mace_options(args, model), own, args)
             if own.keep and isinstance(optimizer, Auto):  # a restart brings its own, later
                 optimizer.keep = remember(model, forces_of(model))
         except ValueError as error:

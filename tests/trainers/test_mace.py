@@ -1,11 +1,15 @@
 """MACE pins e3nn 0.4.4, so these tests run programs in the environment `.venv-mace`."""
 
+from argparse import Namespace
+
 import ase.io
 import pytest
 import torch
+from torch import nn
 
 from mlip_muon.mace import main
 from mlip_muon.optim.structure.plan import Entry
+from mlip_muon.trainers.mace import _optimizer
 from tests.conftest import ROOT
 from tests.structures import molecule_frames
 from tests.trainers.conftest import assert_ran, drifts
@@ -97,6 +101,17 @@ def test_autos_multiplier_is_maces_rate_over_its_first(in_mace, tmp_path):
         "import sys; sys.modules['mlip_muon'] = None; from mace.calculators import MACECalculator"
     )
     in_mace("python", "-c", code + "; MACECalculator('tuned_stagetwo.model', head='Default')")
+
+
+@pytest.mark.parametrize("is_copied", [True, False])
+def test_fresh_readouts_start_from_scratch(is_copied):
+    model = nn.ModuleDict({name: nn.Linear(4, 4, bias=False) for name in ("products", "readouts")})
+    groups = [{"name": name, "params": x.parameters()} for name, x in model.items()]
+    options = {"params": groups, "lr": 0.01, "betas": (0.9, 0.999), "amsgrad": True}
+    own = Namespace(matrix_rule="auto", matrix_skip_tp=False, share_optimizer=False)
+    args = Namespace(foundation_model="small", foundation_model_readout=is_copied)
+    found = {x["name"]: x["pretrained"] for x in _optimizer(model, options, own, args).param_groups}
+    assert found == {"products": True, "readouts": is_copied}
 
 
 @pytest.mark.parametrize(
