@@ -102,6 +102,16 @@ def test_a_trained_model_has_nothing_new_not_even_a_tiny_layer(trained):
     assert_same(*map(weights, models))
 
 
+@pytest.mark.parametrize("inputs", [128, 192, 256, 512])
+@pytest.mark.parametrize(("noise", "is_new"), [(0, True), (0.1, False)])
+def test_a_fresh_layer_is_recognised_in_tiles_too(inputs, noise, is_new):
+    torch.manual_seed(0)
+    layer = nn.Linear(inputs, 4, bias=False)
+    start = layer.weight.data.mul_(1 + noise * torch.randn(4, inputs)).clone()
+    run(layer, Auto(layer, pretrained=True), [0])
+    assert ((layer.weight - start).norm() > 0.005 * start.norm()) == is_new
+
+
 def test_an_element_that_is_named_as_new_takes_long_steps():
     def make(model):
         optimizer = Auto(model, pretrained=True)

@@ -52,7 +52,7 @@ def test_fairchem_resumes_training_and_fine_tuning(in_large, tmp_path):
     config = yaml.safe_load((EXAMPLES / "fairchem.yaml").read_text()) | {"epochs": 2}
     unit = config["runner"]["train_eval_unit"]
     unit["save_inference_ckpt"] = True
-    unit["model"]["backbone"]["num_distance_basis"] = 160  # one tile in fine-tuning, else two
+    unit["model"]["backbone"]["edge_channels"] = 128  # more tiles in fine-tuning than else
     trained, state = run_and_resume(config, pretrained=False)
 
     config["job"]["run_dir"] = "tuned"
@@ -69,8 +69,8 @@ def shapes(state):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-@pytest.mark.parametrize("options", [{"pretrained": True}, {"recipe": 1}])
-def test_the_options_and_shapes_in_fairchems_checkpoint_win(options, tmp_path):
+@pytest.mark.parametrize(("options", "outputs"), [({"pretrained": True}, 128), ({"recipe": 1}, 8)])
+def test_the_options_and_shapes_in_fairchems_checkpoint_win(options, outputs, tmp_path):
     """It needs no fairchem, and so runs everywhere."""
 
     def unit_state(model, optimizer):
@@ -83,8 +83,8 @@ def test_the_options_and_shapes_in_fairchems_checkpoint_win(options, tmp_path):
             optimizer.zero_grad()
 
     model, other, batches = (
-        torch.nn.Linear(200, 8),
-        torch.nn.Linear(200, 8),
+        torch.nn.Linear(200, outputs),
+        torch.nn.Linear(200, outputs),
         torch.randn(12, 4, 200),
     )
     optimizer = Auto([{"params": model.named_parameters(), **options}])

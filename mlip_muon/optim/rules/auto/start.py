@@ -6,6 +6,8 @@ from torch import Tensor
 from mlip_muon.optim.rules.auto.recipes import AutoOptions, Recipe
 
 FEW_ENTRIES = 16  # fewer say little of how they were drawn
+NEVER_A_TILE = 64  # inputs; a side that is cut gives longer pieces
+MOST_TILES = 8
 
 
 def size_of_a_block(rms: Tensor, options: AutoOptions) -> Tensor:
@@ -30,8 +32,10 @@ def is_untrained(rms: Tensor, peak: Tensor, inputs: Tensor, entries: Tensor) -> 
     """Whether it is all zeros, or looks as `nn.Linear` draws one: evenly within ±1/√inputs.
 
     Under 1 in 500 such draws do not, and training soon carries an entry past the bound. A matrix
-    that is merely small may have been trained to be.
+    that is merely small may have been trained to be. A tile has a share of its layer's inputs.
     """
+    tiles = ((1 + 2e-6) / (peak.square() * inputs)).floor().clamp(1, MOST_TILES)
+    inputs = torch.where(inputs > NEVER_A_TILE, inputs * tiles, inputs)
     rms, peak = rms * inputs.sqrt(), peak * inputs.sqrt()
     fills_the_range = (1 - 7 / entries <= peak) & (peak <= 1 + 1e-6) & (entries >= FEW_ENTRIES)
     return (peak == 0) | (fills_the_range & ((rms - 3**-0.5).abs() < entries.rsqrt()))
