@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from mlip_muon.optim.engine.projection import Directions, Remembered
+from mlip_muon.optim.rules.auto.start import is_untrained
 from mlip_muon.optim.structure.blocks import Block, Matrix, matrices
 from mlip_muon.optim.structure.parameters import flatten
 from mlip_muon.optim.structure.plan import Entry
@@ -18,6 +19,8 @@ from mlip_muon.optim.structure.tiles import tiles
 
 TILE = 128
 LEFT_OVER = 0.25  # of the change of the forces under a random step
+FLOOR = 0.05  # of a factor's mean eigenvalue, since a few structures miss some directions
+RADIUS = 0.06  # of a tile's size; the pull towards the remembered weights sets in around there
 ZERO = 1e-2  # of the typical size, below which a block counts as starting at zero
 
 
@@ -26,12 +29,22 @@ def _entries(weights: Tensor, index: Tensor) -> Tensor:
     return weights.detach().flatten()[index] * (index >= 0)
 
 
+def _radius(origin: Tensor, size: float) -> Tensor:
+    """What `Auto` takes as untrained, such as a LoRA factor, has far to go, and is not pulled."""
+    _, inputs, outputs = torch.tensor(origin.shape, dtype=torch.float32, device="cpu")
+    rms, peak = origin.square().mean((1, 2)).sqrt(), origin.abs().amax((1, 2))
+    is_new = is_untrained(rms, peak, inputs, inputs * outputs).all()
+    return (RADIUS * size * (inputs * outputs).sqrt()).masked_fill(is_new, math.inf)
+
+
 class _Tile:
-    def __init__(self, tile: Matrix, size: float, like: Tensor) -> None:
-        self.tile, self.size, self.index = tile, size, tile.positions().to(like.device)
+    def __init__(self, tile: Matrix, weights: Tensor, size: float) -> None:
+        self.tile, self.size, self.index = tile, size, tile.positions().to(weights.device)
+        self.origin = _entries(weights, self.index).cpu().float()
+        self.radius = _radius(self.origin, size)
         elements, rows, cols = tile.shape
-        self.left, self.right = like.new_zeros(rows, rows), like.new_zeros(cols, cols)
-        self.by_element = like.new_zeros(elements)
+        self.left, self.right = weights.new_zeros(rows, rows), weights.new_zeros(cols, cols)
+        self.by_element = weights.new_zeros(elements)
 
     def add(self, grad: Tensor) -> None:
         """[elements, rows, cols]"""
@@ -41,13 +54,15 @@ class _Tile:
         self.by_element += grad.square().sum((1, 2))
 
     def diagonalized(self) -> Directions:
-        """With the sensitivities in the place of the shares."""
         (rows, left), (cols, right) = (
             torch.linalg.eigh(x.cpu().double()) for x in (self.left, self.right)
         )
         rows, cols = (x.clamp(min=0) / x.sum().clamp(min=1e-300) for x in (rows, cols))
+        rows, cols = (x + FLOOR * x.mean() for x in (rows, cols))
         sensitivities = self.by_element.cpu()[:, None, None] * rows.outer(cols)
-        return Directions(self.tile, left.float(), right.float(), sensitivities)
+        return Directions(
+            self.tile, left.float(), right.float(), sensitivities, self.origin, self.radius
+        )
 
 
 class Factors:
@@ -71,7 +86,7 @@ class Factors:
         typical = statistics.median_high([x for x in of_matrices if x > 0] or [1.0])
         self.tiles = [
             [
-                _Tile(tile, size if size > ZERO * typical else typical, w.detach())
+                _Tile(tile, w.detach(), size if size > ZERO * typical else typical)
                 for matrix, size in zip(its, their_sizes, strict=True)
                 for tile in tiles(matrix, (TILE, TILE))
             ]
@@ -99,14 +114,14 @@ class Factors:
         return length > 0
 
     def directions(self) -> dict[str, Remembered]:
-        """A direction of sensitivity s keeps 1 / (1 + s / λ) of its step."""
+        """The sensitivities are in units of λ, at which a direction keeps half of a first step."""
         found = [[x.diagonalized() for x in its] for its in self.tiles]
         trained = (x for its, ok in zip(found, self.is_trained, strict=True) if ok for x in its)
-        damping = _damping([x.shares for x in trained])
+        damping = _damping([x.sensitivities for x in trained])
         return {
             entry.name: Remembered(
                 entry.shape,
-                [x._replace(shares=(1 / (1 + x.shares / damping)).float()) for x in its],
+                [x._replace(sensitivities=(x.sensitivities / damping).float()) for x in its],
             )
             for entry, its in zip(self.entries, found, strict=True)
         }

@@ -35,3 +35,11 @@ def dimers(low, high, count, symbols="Cu2"):
     return [
         Atoms(symbols, [[0, 0, 0], [x, 0, 0]]) for x in torch.linspace(low, high, count).tolist()
     ]
+
+
+def moved(model, distance):
+    """As by training, so that its layers no longer look freshly drawn."""
+    generator = torch.Generator().manual_seed(0)
+    for p in model.parameters():
+        p.data *= 1 + distance * torch.randn(p.shape, generator=generator)
+    return model

@@ -1,5 +1,6 @@
 import copy
 import json
+import math
 import subprocess
 import sys
 from itertools import islice
@@ -19,12 +20,14 @@ from mlip_muon.errors import InputError
 from mlip_muon.optim.engine.projection import unpacked
 from mlip_muon.potential import ModelConfig, Potential
 from mlip_muon.potential.forces import forces_of
+from mlip_muon.sensitivity import kronecker
 from mlip_muon.sensitivity.memory import Memory
 from mlip_muon.sensitivity.structures import made_up
 from tests.conftest import ROOT
 from tests.optim.capture import captured_step, write_gradients
-from tests.optim.reference import assert_same, run, snapshot, through_a_file, weights
-from tests.sensitivity.pairs import ELEMENTS, Pairs, dimers
+from tests.optim.reference import assert_same, run, set_gradients, snapshot, through_a_file, weights
+from tests.sensitivity.pairs import ELEMENTS, Pairs, dimers, moved
+from tests.sensitivity.trajectory import trajectory
 
 OLD = dimers(3, 5, 10) + dimers(3, 5, 10, "HO")
 STORED = ROOT / "tests/stored/memory/1"
@@ -59,9 +62,11 @@ def test_it_learns_the_new_and_keeps_the_old():
 
 
 @pytest.mark.parametrize("width", [12, 150])  # the second is cut into tiles
-def test_a_step_is_the_plain_one_projected_tile_by_tile(width):
-    (model, optimizer), plain = kept(Pairs(width).double()), Pairs(width).double()
-    start = weights(model)
+@pytest.mark.parametrize(("distance", "is_far"), [(0, False), (0.01, False), (2, True)])
+def test_a_step_is_the_plain_one_shortened_and_pulled_back(width, distance, is_far):
+    model, optimizer = kept(moved(Pairs(width).double(), 0.3))
+    origin, start, pulls = weights(model), weights(moved(model, distance)), []
+    plain = copy.deepcopy(model)
     run(model, optimizer, [0])
     run(plain, Auto(plain, pretrained=True), [0])
     assert_same(*([p.grad for p in x.parameters()] for x in (model, plain)))
@@ -70,22 +75,54 @@ def test_a_step_is_the_plain_one_projected_tile_by_tile(width):
     for name, (_, directions) in found.items():
         ours, theirs = ((weights(x)[name] - start[name]).flatten() for x in (model, plain))
         for tile, *tensors in directions:
-            (left, right, shares), at = (x.double() for x in tensors), tile.positions()
-            expected = left @ (shares * (left.T @ theirs[at] @ right)) @ right.T
-            torch.testing.assert_close(ours[at], expected, atol=1e-12, rtol=0)
+            (left, right, r, stored, radius), at = (x.double() for x in tensors), tile.positions()
+            assert_same(stored.float(), origin[name].flatten()[at].float())
+            x, d = theirs[at], start[name].flatten()[at] - stored
+            k = (x.norm(dim=(1, 2)) * d.norm(dim=(1, 2)) ** 2 / radius**3)[:, None, None]
+            change = (left.T @ x @ right - k * r * (left.T @ d @ right)) / (1 + k.clamp(min=1) * r)
+            # The stored bases are orthogonal to float32's precision.
+            tolerance = 1e-12 + 1e-6 * (k.clamp(max=1) * d).norm().item()
+            torch.testing.assert_close(ours[at], left @ change @ right.T, atol=tolerance, rtol=0)
+            pulls.append(k.max())
+    assert (max(pulls) > 1) == is_far
     assert len(found["radial.weight"].directions) == -(-width // 128)
-    assert found["radial.weight"].directions[0].shares.min() < 0.3
+    assert found["radial.weight"].directions[0].sensitivities.max() > 2.4
 
 
-def test_a_skipped_step_and_an_absent_element_keep_their_bits():
-    model, optimizer = kept()
-    start = weights(model)
+def test_a_longer_run_drifts_less_than_without_the_pull(monkeypatch):
+    def drift():
+        model, optimizer = kept(moved(Pairs(), 0.3), lr=5.0)
+        for _ in range(100):
+            set_gradients(model, 0)
+            optimizer.step()
+        return optimizer.keep.drift()
+
+    pulled = drift()
+    monkeypatch.setattr(kronecker, "RADIUS", math.inf)
+    assert 0 < pulled < 0.25 * drift()
+
+
+def test_a_skipped_step_an_absent_element_and_an_idle_layer_keep_their_bits():
+    model, optimizer = kept(moved(Pairs(), 0.3))
+    start = weights(moved(model, 0.5))
     model(dimers(1, 2, 1)[0]).square().sum().backward()
     optimizer.step(skip=True)
     assert_same(weights(model), start)
+    model.radial.weight.grad = None
     optimizer.step()
+    assert_same(model.radial.weight, start["radial.weight"])
     has_moved = (model.mix.weight != start["mix.weight"]).view(12, 3, 6).any(2).any(0)
     assert has_moved.tolist() == [False, False, True]
+
+
+def test_an_untrained_block_is_not_pulled_back():
+    model = Pairs()  # its radial layer is as torch drew it
+    nn.init.zeros_(model.radial.bias)
+    found = unpacked(remember(model, model, OLD).state)
+    assert {found[x].directions[0].radius.item() for x in ("radial.weight", "radial.bias")} == {
+        math.inf
+    }
+    assert found["mix.weight"].directions[0].radius < 1
 
 
 def test_a_frozen_layer_is_remembered_for_when_it_thaws_and_a_new_head_is_free():
@@ -204,6 +241,11 @@ def test_the_stored_examples_go_on_as_they_did():
     torch.testing.assert_close(weights(model), saved["next"], atol=1e-5, rtol=0)
 
 
+def test_the_method_is_the_one_that_the_benchmark_recorded():
+    stored = safetensors.torch.load_file(STORED.parent / "trajectory.safetensors")["keep"]
+    assert (trajectory() - stored).norm() < 1e-4 * stored.norm()
+
+
 def test_it_makes_its_own_structures_and_disturbs_nothing():
     model = Potential(ModelConfig(cutoff=3.0, width=4, layers=1, l_max=0), [8, 29])
     model.norm, seen = nn.BatchNorm1d(3), []
@@ -233,6 +275,16 @@ def test_made_up_structures_have_every_element_and_no_collision():
         radii = covalent_radii[atoms.numbers]
         shares = atoms.get_all_distances(mic=True) / (radii[:, None] + radii) + np.eye(len(atoms))
         assert shares.min() > 0.65
+
+
+def test_some_made_up_structures_have_covalent_bonds_beside_a_metal():
+    def has_a_bond(atoms):
+        oxygen = atoms[atoms.numbers == 8]
+        distances = oxygen.get_all_distances(mic=True)[np.triu_indices(len(oxygen), 1)]
+        return bool((distances < 1.5).any())
+
+    frames = islice(made_up([3, 8], np.random.default_rng(0)), 3)
+    assert [*map(has_a_bond, frames)] == [False, False, True]
 
 
 @pytest.mark.parametrize(

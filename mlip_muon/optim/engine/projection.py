@@ -1,4 +1,4 @@
-"""Shorten a step along the directions that would change what a model knew.
+"""Along the directions that would change what a model knew, shorten a step and pull back.
 
 It acts on the change that the step has made, so it knows nothing of the rule.
 """
@@ -24,12 +24,17 @@ FORMAT = 1  # of a memory
 
 
 class Directions(NamedTuple):
-    """Of one tile. A change X becomes left (shares ⊙ leftᵀ X right) rightᵀ, for each element."""
+    """Of one tile. Along each direction, an element's step X becomes (X - k r D) / (1 + c r).
+
+    D is the weights minus `origin`, k is ‖X‖ ‖D‖² / radius³, and c is max(1, k).
+    """
 
     tile: Matrix
     left: Tensor  # [rows, rows]
     right: Tensor  # [cols, cols]
-    shares: Tensor  # [elements, rows, cols], from 0 to 1
+    sensitivities: Tensor  # r: [elements, rows, cols], in those bases
+    origin: Tensor  # [elements, rows, cols]: the remembered weights
+    radius: Tensor  # a scalar
 
 
 class Remembered(NamedTuple):
@@ -52,7 +57,7 @@ def unpacked(state: Mapping[str, Any]) -> dict[str, Remembered]:
         found[name] = Remembered(tuple(shape), [])
         for (elements, rows, cols), pieces in tiles:
             blocks = tuple(Block(offset, *map(tuple, rest)) for offset, *rest in pieces)  # type: ignore[arg-type]
-            shapes = [(rows, rows), (cols, cols), (elements, rows, cols)]
+            shapes = [(rows, rows), (cols, cols), *[(elements, rows, cols)] * 2, ()]
             stop = start + sum(map(prod, shapes))
             tensors = unflatten(state["directions"][start:stop], shapes)
             tile = Matrix((elements, rows, cols), blocks)
@@ -74,37 +79,58 @@ def check_shapes(found: Mapping[str, Remembered], named: Mapping[str, Tensor], w
 class _Batch(NamedTuple):
     """Tiles, padded with zeros. With the elements between the sides, a rotation is one product."""
 
-    places: Tensor  # [count, rows, elements, cols] into the vector of all changes
+    places: Tensor  # [count, rows, elements, cols] into the vector of all weights
     left: Tensor  # [count, rows, rows]
     right: Tensor  # [count, cols, cols]
-    shares: Tensor  # [count, rows, elements, cols]
+    sensitivities: Tensor  # [count, rows, elements, cols]
+    origin: Tensor  # [count, rows, elements, cols]
+    radius: Tensor  # [count, 1, 1, 1]
 
-    def project(self, changes: Tensor) -> Tensor:
-        x, shape = changes[self.places], self.places.shape
-        x = torch.bmm(self.left.mT, x.flatten(2)).view(shape)
-        x = torch.bmm(x.flatten(1, 2), self.right).view(shape).mul_(self.shares)
+    def gather(self, weights: Tensor) -> Tensor:
+        return weights.index_select(0, self.places.view(-1)).view_as(self.places)
+
+    def kept(self, before: Tensor, after: Tensor) -> Tensor:
+        """The weights that take the place of `after`."""
+        start, shape = self.gather(before), self.places.shape
+        x = self.gather(after).sub_(start)
+        pull = start - self.origin
+        # The step's own length sets the pull, so a skipped step or an absent element has none.
+        k = _lengths(x) / self.radius * (_lengths(pull) / self.radius).square()
+        # (X + aD) / (1 + c r) - aD with a = k / c is the formula, and takes one rotation.
+        pull.mul_(k.clamp(max=1))
+        damping = torch.addcmul(torch.ones_like(k), self.sensitivities, k.clamp(min=1))
+        x = torch.bmm(self.left.mT, x.add_(pull).flatten(2)).view(shape)
+        x = torch.bmm(x.flatten(1, 2), self.right).view(shape).div_(damping)
         x = torch.bmm(self.left, x.flatten(2)).view(shape)
-        return torch.bmm(x.flatten(1, 2), self.right.mT)
+        return torch.bmm(x.flatten(1, 2), self.right.mT).view(shape).sub_(pull).add_(start)
+
+
+def _lengths(x: Tensor) -> Tensor:
+    """Of each element's matrix. Axes that lie apart reduce slowly."""
+    of_rows = torch.linalg.vector_norm(x, dim=3, keepdim=True)
+    return torch.linalg.vector_norm(of_rows, dim=1, keepdim=True)
 
 
 def _short_side_first(x: Directions, offset: int, spare: int) -> _Batch:
     """One tile, without the axis of the count."""
     index = x.tile.positions()
     index = torch.where(index < 0, spare, index + offset)
-    if len(x.left) <= len(x.right):
-        return _Batch(index.transpose(0, 1), x.left, x.right, x.shares.transpose(0, 1))
-    return _Batch(index.permute(2, 0, 1), x.right, x.left, x.shares.permute(2, 0, 1))
+    is_wide = len(x.left) <= len(x.right)
+    order, sides = ((1, 0, 2), (x.left, x.right)) if is_wide else ((2, 0, 1), (x.right, x.left))
+    index, sensitivities, origin = (y.permute(order) for y in (index, x.sensitivities, x.origin))
+    return _Batch(index, *sides, sensitivities, origin, x.radius.view(1, 1, 1))
 
 
 def _stacked(tiles: Sequence[_Batch], spare: int, like: Tensor) -> _Batch:
     rows, cols = (max(x.places.shape[axis] for x in tiles) for axis in (0, 2))
     padded = []
-    for index, left, right, shares in tiles:
+    for index, left, right, sensitivities, origin, radius in tiles:
         down, across = rows - len(left), cols - len(right)
         margins = (0, across, 0, 0, 0, down)
         sides = pad(left, (0, down, 0, down)), pad(right, (0, across, 0, across))
-        padded.append((pad(index, margins, value=spare), *sides, pad(shares, margins)))
-    index, *rest = map(torch.stack, zip(*padded, strict=True))
+        entries = pad(sensitivities, margins), pad(origin, margins)
+        padded.append((pad(index, margins, value=spare), *sides, *entries, radius))
+    index, *rest = (torch.stack(x).contiguous() for x in zip(*padded, strict=True))
     return _Batch(index.to(like.device), *(x.to(like) for x in rest))
 
 
@@ -133,10 +159,10 @@ class _Part:
         return flatten([*self.weights, self.zero])
 
     def project(self, before: Tensor) -> None:
-        changes = self.read().sub_(before)
+        after = self.read()
         with _torch.full_precision(before.device):
-            after = flatten(x.project(changes) for x in self.batches)[self.back].add_(before[:-1])
-        _torch.copy_all(self.weights, unflatten(after, parameter_shapes(self.weights)))
+            kept = flatten(x.kept(before, after) for x in self.batches).index_select(0, self.back)
+        _torch.copy_all(self.weights, unflatten(kept, parameter_shapes(self.weights)))
 
 
 class Projection:
