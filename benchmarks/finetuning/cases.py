@@ -9,20 +9,20 @@ class Case(NamedTuple):
     frames: int
     steps: int
     batch_size: int
+    peers: tuple[str, ...] = ("adam",)  # plain, with true old frames, or on the last layers alone
     unseen: str = ""  # what had no part in the choice of `remember`'s method and constants
-
-    @property
-    def is_long(self) -> bool:
-        return self.steps >= 1000
+    has_fresh_head: bool = False  # such a model has no old forces to keep
 
     @property
     def methods(self) -> tuple[str, ...]:
-        """Adam: plain, with true old frames, and on the last layers alone. Then ours."""
-        return ("adam", "keep") if self.is_long else ("adam", "replay", "frozen", "auto", "keep")
+        return *self.peers, "auto", "grouped" if self.has_fresh_head else "keep"
 
 
+ALL_PEERS = ("adam", "replay", "frozen")
 CASES = {
-    "chgnet-acac": Case("chgnet", "acac", 30, 100, 1, "model"),
-    "sevennet-alloy": Case("sevennet", "alloy", 100, 100, 1, "data"),
-    "sevennet-acac-long": Case("sevennet", "acac", 400, 1000, 2),
+    "chgnet-acac": Case("chgnet", "acac", 30, 100, 1, ALL_PEERS, unseen="model"),
+    "sevennet-alloy": Case("sevennet", "alloy", 100, 100, 1, ALL_PEERS, unseen="data"),
+    "sevennet-si": Case("sevennet", "si", 100, 400, 1),
+    "sevennet-acac-long": Case("sevennet", "acac", 400, 1000, 2, ("adam", "replay")),
+    "sevennet-acac-head": Case("sevennet", "acac", 100, 100, 1, has_fresh_head=True),
 }

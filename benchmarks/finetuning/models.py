@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from ase import Atoms
-from torch import Tensor
+from torch import Tensor, nn
 
 from benchmarks import fast_sevennet
 
@@ -17,6 +17,11 @@ class SevenNet:
 
     def __init__(self) -> None:
         self.model = fast_sevennet.load()
+
+    @property
+    def head(self) -> nn.Module:
+        """Two of e3nn's linear maps."""
+        return nn.ModuleList(x for name, x in self.model.named_children() if "reduce_" in name)
 
     def graph(self, atoms: Atoms) -> Any:
         return atoms  # its graph takes a thirtieth of a step

@@ -1,16 +1,20 @@
 """The runs of one case. Every choice is made on the new data's validation frames."""
 
-import json
+import zlib
 from functools import cached_property
 from pathlib import Path
+
+from safetensors.numpy import load_file
 
 from benchmarks.finetuning.cases import CASES
 from benchmarks.finetuning.models import MODELS
 from benchmarks.finetuning.task import OURS, Task
-from benchmarks.records import Records, Row, recipe
-from mlip_muon.sensitivity import kronecker, memory
+from benchmarks.records import TRAJECTORIES, Records, Row, recipe
+from mlip_muon.optim.rules.auto.recipes import TUNING
+from mlip_muon.sensitivity import kronecker
 
 FRACTIONS = (4, 2, 1)  # of the steps
+KEPT = TRAJECTORIES.with_name("memory") / "trajectory.safetensors"
 
 
 class Search:
@@ -23,12 +27,17 @@ class Search:
         return Task(self.case, self.folder)
 
     def key(self, method: str) -> Row:
-        """A change of our constants outdates our rows alone."""
+        """The tests hold our methods to stored trajectories, so a change outdates our rows alone.
+
+        Those are of small models, on which the size of a tile does not show.
+        """
         key = {"case": self.name, "method": method, "seed": self.seed}
         if method in OURS:
-            key["recipe"] = recipe(pretrained=True)
+            key["recipe"] = [recipe(pretrained=True), TUNING.max_side, TUNING.tile]
+        if method == "grouped":
+            key["scratch"] = recipe()
         if method == "keep":
-            key["memory"] = [memory.PROBES, kronecker.TILE, kronecker.LEFT_OVER]
+            key["memory"] = [zlib.crc32(load_file(KEPT)["keep"].tobytes()), kronecker.TILE]
         return key
 
     def run(self, method: str, lr: float = 1.0, fraction: int = 1) -> Row:
@@ -40,15 +49,14 @@ class Search:
 
     def on_record(self, method: str) -> list[Row]:
         """At the full steps, by rate."""
-        key = self.key(method) | {"steps": self.case.steps}
-        rows = map(json.loads, self.records.path.read_text().splitlines())
-        return sorted((x for x in rows if key.items() <= x.items()), key=lambda x: x["lr"])
+        rows = self.records.find_all(self.key(method) | {"steps": self.case.steps})
+        return sorted(rows, key=lambda x: x["lr"])
 
     def tuned(self, method: str) -> Row:
         """Double and halve the rate until the best lies between two worse ones."""
         if method in OURS:
             return self.run(method)
-        best = MODELS[self.case.model].first_guess * (2 if self.case.is_long else 1)
+        best = MODELS[self.case.model].first_guess * (2 if self.case.steps >= 1000 else 1)
         if method != "adam":
             best = self.tuned("adam")["lr"] * (2 if method == "frozen" else 1)
         while True:

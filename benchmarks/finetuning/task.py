@@ -17,11 +17,11 @@ from torch import Tensor, nn
 from benchmarks.convergence.cases import FILES
 from benchmarks.finetuning.cases import Case
 from benchmarks.finetuning.models import MODELS
-from mlip_muon import Auto, remember
+from mlip_muon import Auto, param_groups, remember
 
 MOST_ATOMS = 64
 HELD_ATOMS = 300  # about so many for validation and for the offsets, and twice as many for testing
-OURS = ("auto", "keep")
+OURS = ("auto", "keep", "grouped")  # the last has its head in a group that starts from scratch
 
 
 class Frame(NamedTuple):
@@ -57,6 +57,10 @@ class Task:
     def __init__(self, case: Case, folder: Path) -> None:
         self.case, self.network = case, MODELS[case.model]()
         model = self.network.model
+        if case.has_fresh_head:
+            generator = torch.Generator().manual_seed(1)
+            for p in self.network.head.parameters():
+                nn.init.normal_(p, generator=generator)  # as e3nn draws it
         self.start = copy.deepcopy(model.state_dict())
         self.trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
         names = FILES.get(case.data, ("train.xyz", "test.xyz"))
@@ -114,6 +118,18 @@ class Task:
         pairs += [(forces[atoms:], _forces(old))] if old else []
         return sum(nn.functional.huber_loss(*x, delta=self.network.huber) for x in pairs)
 
+    def _optimizer(self, method: str, lr: float, keep: Any) -> torch.optim.Optimizer:
+        model = self.network.model
+        if method not in OURS:
+            return torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr)
+        if method != "grouped":
+            return Auto(model, lr, pretrained=True, keep=keep, compile=True)
+        head = self.network.head.requires_grad_(False)
+        optimizer = Auto(model, lr, pretrained=True, compile=True)
+        for group in param_groups(head.requires_grad_(), *[{"pretrained": False}] * 2):
+            optimizer.add_param_group(group)
+        return optimizer
+
     def run(self, method: str, lr: float, steps: int, seed: int) -> dict[str, float]:
         """MAEs in meV/Å and meV/atom, and the CPU time of the training and of `remember`."""
         model, size = self.network.model.train(), self.case.batch_size
@@ -122,10 +138,7 @@ class Task:
             p.requires_grad_(method != "frozen" or bool(re.search(self.network.last_layers, name)))
         keep, seconds = self.memory if method == "keep" else (None, 0.0)
         start = time.process_time()
-        if method in OURS:
-            optimizer = Auto(model, lr, pretrained=True, keep=keep)
-        else:
-            optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr)
+        optimizer = self._optimizer(method, lr, keep)
         scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
         new, old = (_epochs(x, np.random.default_rng(seed)) for x in (self.training, self.replayed))
         for _ in range(steps):
