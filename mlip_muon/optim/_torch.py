@@ -90,6 +90,25 @@ def cpu_has_bfloat16() -> bool:
     return bool(features.get("amx_bf16") or features.get("avx512_bf16"))
 
 
+def _capturing_graph(flag: Tensor) -> Any:
+    """The CUDA graph under capture, if this torch can give it a conditional node."""
+    graphs = torch.cuda.CUDAGraph
+    is_able = flag.is_cuda and has_values(flag) and hasattr(graphs, "begin_capture_to_if_node")
+    return graphs.get_currently_capturing_graph() if is_able else None
+
+
+@contextmanager
+def replayed_only_if(flag: Tensor) -> Iterator[None]:
+    """Within a capture, around work that changes nothing when `flag` is 0. It only saves time."""
+    if graph := _capturing_graph(flag):
+        graph.begin_capture_to_if_node(flag.bool())
+    try:
+        yield
+    finally:
+        if graph:
+            graph.end_capture_to_conditional_node()
+
+
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """No autocast, and no TF32: its rounding is larger than the directions that SOAP amplifies."""

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.optim import lr_scheduler
 
-from mlip_muon import SOAP
+from mlip_muon import SOAP, Auto
 from tests.optim.capture import captured_step, write_gradients
-from tests.optim.reference import run, through_a_file, weights, zoo
+from tests.optim.reference import Count, run, through_a_file, weights, zoo
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -37,6 +37,23 @@ def test_replays_follow_rate_momentum_and_decay_and_refresh(make, rate):
     replay()
     torch.testing.assert_close(weights(models[0]), before, atol=0, rtol=0)
     assert captured.skipped_steps == 1
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="a real replay shows no operator")
+def test_a_replay_refreshes_only_when_that_is_due_and_an_older_torch_gets_the_same_bits():
+    found = []
+    for has_conditions, expected in (True, [5, 10]), (False, [*range(5, 12)]):
+        model = zoo(torch.float64)
+        run(model, optimizer := Auto(model), range(4))
+        replay, refreshed = captured_step(optimizer, has_conditions), []
+        for step in range(5, 12):
+            write_gradients(model, step)
+            with Count() as count:
+                replay()
+            refreshed += [step] * any("_qr" in name for name in count.names)
+        assert refreshed == expected
+        found.append(weights(model))
+    torch.testing.assert_close(*found, atol=0, rtol=0)
 
 
 def test_replays_follow_a_loaded_state(make):

@@ -2,17 +2,22 @@
 
 import pytest
 import torch
+from e3nn import o3
+from safetensors.torch import load_file
 from torch import nn
 from torch._dynamo.utils import counters
 
 from mlip_muon import Auto
 from mlip_muon.nn.linear import ElementLinear
+from tests.conftest import ROOT
 from tests.optim.reference import Count, set_gradients, weights, zoo
+from tests.optim.trajectories import RECIPES, trajectory
 
 
 def network(dtype):
-    """With padding, tiles, sides of odd length and many elements."""
+    """With padding, tiles, sides of odd length, many elements, and a block of pieces with a gap."""
     model = zoo()
+    model["pieces"] = o3.Linear("9x0e+8x0e", "10x0e+3x0e", instructions=[(0, 0), (1, 0), (1, 1)])
     layers = nn.Linear(37, 150), nn.Linear(32, 48), nn.Linear(30, 45), ElementLinear([16], 20, [24])
     return model.update(dict(zip("abcd", layers, strict=True))) or model.to(dtype)
 
@@ -45,6 +50,24 @@ def test_it_takes_the_same_steps(pretrained, threads):
     assert error(found, expected) < 1e-7
 
 
+@pytest.mark.parametrize("name", [name for name in RECIPES if name.startswith("auto")])
+def test_it_keeps_each_recipes_trajectory_through_a_spike_and_a_restart(name):
+    stored = load_file(ROOT / "tests/stored/trajectories.safetensors")[name]
+    assert ((trajectory(name, compile=True) - stored).norm(dim=1) / stored.norm(dim=1)).max() < 1e-5
+
+
+def test_its_bases_stay_orthogonal_on_ill_conditioned_statistics():
+    torch.manual_seed(0)
+    layer = nn.Linear(40, 24, bias=False)
+    optimizer, mixing = Auto(layer, compile=True), torch.randn(40, 40)
+    for _ in range(3000):
+        layer.weight.grad = (torch.randn(24, 40) * torch.logspace(0, -5, 40)) @ mixing
+        optimizer.step()
+    for side in "left", "right":
+        basis = optimizer.state[layer.weight][f"{side}_basis_0"][0].double()
+        assert torch.linalg.matrix_norm(basis.T @ basis - torch.eye(len(basis)), 2) < 1e-5
+
+
 def test_in_float32_it_rounds_no_worse():
     """The first step has no basis yet. Later, rounding picks those that no gradient has reached."""
     for steps, least in (1, 1e-4), (14, 0):
@@ -59,5 +82,6 @@ def test_it_needs_no_graph_and_no_product_of_torchs_and_the_plan_says_so():
     with Count() as count:
         optimizer.step()
     assert not counters["stats"] and not any("bmm" in x or "_qr" in x for x in count.names)
+    assert len(count.names) < 50
     assert "Step: a C++ kernel" in str(optimizer.plan)
     assert "Step: torch's operators" in str(Auto(zoo()).plan)

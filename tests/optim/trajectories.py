@@ -8,8 +8,8 @@ from mlip_muon import SOAP, Auto, Muon, param_groups
 from tests.optim.reference import set_gradients, weights, zoo
 
 
-def auto(model, **options):
-    return Auto(param_groups(model, options, options), weight_decay=0.1)
+def auto(model, compile=False, **options):
+    return Auto(param_groups(model, options, options), weight_decay=0.1, compile=compile)
 
 
 RECIPES = {
@@ -26,13 +26,13 @@ RECIPES = {
 RECIPES |= {f"{name}-many": RECIPES[name] for name in ("auto-2", "auto-3")}  # of 20 elements
 
 
-def trajectory(name):
+def trajectory(name, **options):
     """[3, weights]: their change after 20, 40 and 60 steps.
 
     There is a spike, elements are absent, and from step 40 on the gradients are of a new task.
     """
     model = zoo(torch.float64, elements=20 if name.endswith("many") else 3)
-    optimizer, start, changes = RECIPES[name](model), weights(model), []
+    optimizer, start, changes = RECIPES[name](model, **options), weights(model), []
     set_gradients(model, 99, 30)
     new_task = [p.grad for p in model.parameters()]
     for step in range(60):

@@ -1,15 +1,15 @@
 """The `Blocks` that a rule is given, and its state as each parameter sees it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mlip_muon.optim.engine.buckets import Buckets
+from mlip_muon.optim.engine.buckets import Buckets, Member
 from mlip_muon.optim.engine.flat import Flat
 from mlip_muon.optim.engine.parts import state_shapes
-from mlip_muon.optim.rules.rule import Rule
+from mlip_muon.optim.rules.rule import Piece, Rule
 
 TILES = "tiles"  # the key of their number, in the state of a rule that processes can share
 
@@ -37,6 +37,20 @@ class Blocks(Buckets):
 
     def views(self, vector: Tensor) -> list[Tensor]:
         return self._views if vector is self._vector else self.flat.views(vector)
+
+    def pieces(self) -> list[list[tuple[tuple[int, int], list[Piece]]]]:
+        return [[x for member in y.members for x in self._placed(member)] for y in self.buckets]
+
+    def _placed(self, member: Member) -> Iterator[tuple[tuple[int, int], list[Piece]]]:
+        count, inputs, outputs = member.matrix.shape
+        order = -1 if inputs > outputs else 1
+        for k in range(0, count, member.elements):
+            pieces = []
+            for offset, shape, strides, corner in member.matrix.pieces:
+                start = self.flat.starts[member.parameter] + offset + k * strides[0]
+                pairs = shape[1:], strides[1:], corner
+                pieces.append(Piece(start, strides[0], *(n for x in pairs for n in x[::order])))
+            yield (member.size[0], member.size[1]), pieces
 
     def by_shape(self, function: Callable[[int, int], float]) -> Tensor:
         shapes = [member.matrix.shape for member in self.members]

@@ -1,6 +1,7 @@
 """Run any rule on the parameters of one subgroup that share a device and a dtype."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from mlip_muon.optim import _torch
 from mlip_muon.optim.engine.blocks import TILES, Blocks
 from mlip_muon.optim.engine.flat import Flat
 from mlip_muon.optim.engine.parts import parts_of
-from mlip_muon.optim.rules.rule import Rule, Step
+from mlip_muon.optim.rules.rule import Kernel, Rule, Step
 from mlip_muon.optim.structure.plan import Entry
 
 Gradients = list[Tensor | None]
@@ -44,7 +45,13 @@ class Driver:
         self.views, self._bits = self.blocks.views(self.vector), self.vector.view(torch.int32)
         _torch.copy_all(self.views, self.params)
         self.rule = rule(self.blocks, self.vector, options)
+        self._kernel: Kernel = self.rule
         self.vector.zero_()
+
+    def use_kernel(self) -> bool:
+        """Whether the rule has one for this device."""
+        self._kernel = self.rule.kernel() or self.rule
+        return self._kernel is not self.rule
 
     def options_from(self, rule: type[Rule[Any]], values: Mapping[str, Any]) -> Any:
         declared = rule.options_type.declared()
@@ -75,7 +82,7 @@ class Driver:
 
     def update(self) -> None:
         """On tensors alone. This is the part that is compiled."""
-        self.rule.update(self.vector, self.step)
+        self._kernel.update(self.vector, self.step)
         self.vector.mul_(-self.step.rate)
 
     def refresh(self, calls: int | None) -> None:
@@ -84,11 +91,8 @@ class Driver:
         if is_due is False:
             return
         mask = self.step.taken * is_due
-        for state in self.blocks.states:
-            # With a mask of 0 or 1 this picks as `where` does, and is far faster on a CPU.
-            for old, new in zip(state, self.rule.refreshed(state), strict=True):
-                if new is not old:
-                    old.lerp_(new, mask)
+        with nullcontext() if calls is not None else _torch.replayed_only_if(mask):
+            self._kernel.refresh(mask)
 
 
 def present(items: Sequence[Any], grads: Gradients) -> list[Any]:

@@ -84,7 +84,7 @@ class Stepper:
             for p, state in zip(x.params, x.blocks.stored, strict=True)
         }
         graphs = [x for row, x in self.drivers if compile and not subgroups[row].on_host()]
-        self._compiled = [x for x in graphs if not x.rule.use_kernel()]
+        self._compiled = [x for x in graphs if not x.use_kernel()]
         self._eager = [x for _, x in self.drivers if x not in self._compiled]
         self._update: Callable[[list[Driver]], None] = _update
         if self._compiled:

@@ -19,6 +19,19 @@ class Step(NamedTuple):
     rate: Tensor  # by which the engine will multiply the update
 
 
+class Piece(NamedTuple):
+    """Where a part of a block lies in the vector, and where in the block."""
+
+    offset: int
+    per_element: int  # a stride, as `down` and `across` are
+    rows: int
+    cols: int
+    down: int
+    across: int
+    top: int
+    left: int
+
+
 class Blocks(Protocol):
     """What a rule steps. A vector is [entries], and numbers are [matrices].
 
@@ -33,6 +46,9 @@ class Blocks(Protocol):
 
     def scatter(self, batches: Sequence[Tensor], factors: Tensor | None, vector: Tensor) -> None:
         """Scale each matrix of the batches in place, and write them into the vector."""
+
+    def pieces(self) -> list[list[tuple[tuple[int, int], list[Piece]]]]:
+        """For a kernel that gathers: by batch, each block's rows and columns, and its pieces."""
 
     def split(self, numbers: Tensor) -> list[Tensor]:
         """[..., matrices] -> [..., count, elements, 1, 1] for each batch."""
@@ -51,6 +67,14 @@ class Blocks(Protocol):
     def matrix_state(self, key: str) -> Tensor: ...
 
     def parameter_state(self, key: str) -> Tensor: ...
+
+
+class Kernel(Protocol):
+    """What the engine calls in a step: a rule, or code that does the same on its state."""
+
+    def update(self, grad: Tensor, step: Step) -> None: ...
+
+    def refresh(self, is_due: Tensor) -> None: ...
 
 
 class Rule(Generic[RuleOptions]):
@@ -83,13 +107,20 @@ class Rule(Generic[RuleOptions]):
         """Overwrite the gradient, a vector, with the update."""
         raise NotImplementedError
 
-    def use_kernel(self) -> bool:
-        """Take up a kernel of its own in place of a compiled graph, if the device has one."""
-        return False
+    def kernel(self) -> Kernel | None:
+        """To run in place of a compiled graph, if the rule has one for the device."""
+        return None
 
     def is_refresh_due(self, steps: Any) -> Any:
         """After so many steps, which may be a tensor."""
         return False
+
+    def refresh(self, is_due: Tensor) -> None:
+        """With `is_due` of 0 or 1, `lerp` picks as `where` does, and is far faster on a CPU."""
+        for state in self.blocks.states:
+            for old, new in zip(state, self.refreshed(state), strict=True):
+                if new is not old:
+                    old.lerp_(new, is_due)
 
     def refreshed(self, state: Any) -> Any:
         """A batch's state after the work that is done now and then."""

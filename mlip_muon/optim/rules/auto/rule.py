@@ -1,7 +1,6 @@
 """Auto: whitened momentum, in steps that are a share of each block's own size."""
 
 from collections.abc import Iterable, Sequence
-from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -12,7 +11,7 @@ from mlip_muon.optim.rules.auto import elements, kernel, start, step_size
 from mlip_muon.optim.rules.auto.direction import Coefficients, direction
 from mlip_muon.optim.rules.auto.recipes import AutoOptions
 from mlip_muon.optim.rules.eigenbasis import TINY, State
-from mlip_muon.optim.rules.rule import Blocks, Rule, Step
+from mlip_muon.optim.rules.rule import Blocks, Kernel, Rule, Step
 
 
 class Auto(Rule[AutoOptions]):
@@ -26,8 +25,6 @@ class Auto(Rule[AutoOptions]):
     def __init__(self, blocks: Blocks, weights: Tensor, options: AutoOptions) -> None:
         super().__init__(blocks, weights, options)
         self.recipe = options.constants
-        self._directions: list[Any] = [direction] * len(blocks.states)
-        self._refreshed = eigenbasis.refreshed
         self.history = step_size.History(*map(blocks.matrix_state, step_size.STORED_AS))
         entries = blocks.by_shape(lambda inputs, outputs: inputs * outputs)
         self.scales = blocks.by_shape(self._speed) * entries.sqrt()
@@ -66,12 +63,10 @@ class Auto(Rule[AutoOptions]):
             if x.shape[1] == len(is_new):
                 x[:, list(is_new)] = start.squared_steps_of_new(self.recipe)
 
-    def use_kernel(self) -> bool:
-        if self.scales.device.type in kernel.DEVICES:
-            sides = (self.blocks.split(self.blocks.by_shape(side)) for side in (min, max))
-            self._directions = [partial(kernel.direction, x) for x in zip(*sides, strict=True)]
-            self._refreshed = kernel.refreshed
-        return self._refreshed is kernel.refreshed
+    def kernel(self) -> Kernel | None:
+        if self.scales.device.type not in kernel.DEVICES:
+            return None
+        return kernel.Kernel(self.blocks, [*self.history, self.scales], self.options)
 
     def update(self, grad: Tensor, step: Step) -> None:
         blocks, history, recipe = self.blocks, self.history, self.recipe
@@ -92,8 +87,7 @@ class Auto(Rule[AutoOptions]):
         )
         batches = zip(grads, blocks.states, blocks.split(torch.stack(coefficients)), strict=True)
         found = [
-            function(x, state, Coefficients(*own.unbind()), recipe)
-            for function, (x, state, own) in zip(self._directions, batches, strict=True)
+            direction(x, state, Coefficients(*own.unbind()), recipe) for x, state, own in batches
         ]
 
         length = _joined(x.norm for x in found)
@@ -118,7 +112,7 @@ class Auto(Rule[AutoOptions]):
         return (steps < self.recipe.first_refreshes) | (steps % self.options.refresh == 0)
 
     def refreshed(self, state: State) -> State:
-        return self._refreshed(state) if state.sides() else state
+        return eigenbasis.refreshed(state) if state.sides() else state
 
     @classmethod
     def tile(cls, count: int, inputs: int, outputs: int, options: AutoOptions) -> tuple[int, int]:
@@ -137,6 +131,9 @@ class Entrywise(Auto):
 
     def _speed(self, inputs: int, outputs: int) -> float:
         return self.recipe.gain
+
+    def is_refresh_due(self, steps: Any) -> Any:
+        return False
 
     def _measure(self, weights: list[Tensor], entries: Tensor) -> None:
         rms = (_joined(x.square().sum((2, 3)) for x in weights) / entries).sqrt()
