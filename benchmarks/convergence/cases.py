@@ -15,13 +15,18 @@ class Case(NamedTuple):
     width: int
     batch_size: int
     steps: int
-    schedule: str  # decay or constant in our trainer; or the command whose own schedule is used
+    schedule: str  # decay, constant or plateau in our trainer; or the command whose own is used
     unseen: bool = False  # it had no part in the choice of Auto's recipe
     switch: bool = False  # whether the loss turns to the energies late in the run, as MACE's does
 
     @property
     def has_many_elements(self) -> bool:
         return self.data in ("crystals", "substituted")
+
+    @property
+    def error(self) -> str:
+        """A few large forces set the RMSE of the model-labelled crystals, and make it noisy."""
+        return "mae" if self.data == "substituted" else "rmse"
 
     def describe(self) -> str:
         how = {"decay": "", "constant": ", constant rate"}.get(self.schedule, f", {self.schedule}")
@@ -49,10 +54,15 @@ CASES = {
 ONE_PASS = {
     "ours-pass-64": Case("ours", "substituted", 16, 64, 1563, "decay"),
     "ours-pass-8": Case("ours", "substituted", 16, 8, 12500, "decay"),
+    "ours-pass-512": Case("ours", "substituted", 16, 512, 195, "decay", unseen=True),
     "ours-pass-wide": Case("ours", "substituted", 64, 64, 1563, "decay", unseen=True),
     "nequip-pass-64": Case("nequip", "substituted", 16, 64, 1563, "decay", True, switch=True),
 }
-CASES |= ONE_PASS
+LONG = {
+    "ours-acac-long": Case("ours", "acac", 8, 2, 20000, "decay", unseen=True),
+    "schnet-acac-long": Case("schnet", "acac", 32, 2, 20000, "plateau", unseen=True),
+}
+CASES |= ONE_PASS | LONG
 # Against AdamW alone, to see what width does.
 WIDTHS = {f"schnet-{n}": Case("schnet", "acac", n, 4, 480, "decay") for n in (32, 256)}
 CASES |= WIDTHS

@@ -101,8 +101,8 @@ class Ours(NamedTuple):
     trajectory: str
 
 
-def recipe_2(model: nn.Module, lr: float) -> torch.optim.Optimizer:
-    return mlip_muon.Auto(mlip_muon.param_groups(model, *[{"recipe": 2}] * 2), lr)
+def recipe_2(model: nn.Module, lr: float, compile: bool = False) -> torch.optim.Optimizer:
+    return mlip_muon.Auto(mlip_muon.param_groups(model, *[{"recipe": 2}] * 2), lr, compile=compile)
 
 
 OURS = {
@@ -115,8 +115,16 @@ OURS = {
 
 
 def build(
-    model: nn.Module, name: str, lr: float, momentum: float | None = None, clip: float | None = None
+    model: nn.Module,
+    name: str,
+    lr: float,
+    momentum: float | None = None,
+    clip: float | None = None,
+    compile: bool = False,
 ) -> Any:
+    """`compile` is for `Auto`, whose kernel changes nothing but the rounding and the time."""
+    if name.startswith("auto"):
+        return OURS[name].make(model, lr, compile=compile)
     if name in OURS:
         return OURS[name].make(model, lr)
     optimizer = PEERS[name].make(model, lr, *[momentum] * (momentum is not None))

@@ -12,6 +12,7 @@ from typing import Any
 import ase.io
 import numpy as np
 import torch
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from benchmarks import substituted
 from benchmarks.convergence import optimizers
@@ -30,6 +31,7 @@ from mlip_muon.training.split import split
 EVERY = {"alloy": (8, 3)}  # of the training and of the test frames
 SHIFT_FRAMES = {"crystals": 2000, "substituted": 2000}  # to refit the energy's shifts; else 256
 SWITCH, LATE_ENERGY_WEIGHT = 0.75, 20.0  # MACE's stage two, where energy gains on forces
+PLATEAU = {"factor": 0.6, "patience": 5, "threshold": 0.02}  # looked at 100 times in a run
 
 
 def by_formula(dataset: Dataset) -> tuple[np.ndarray, np.ndarray]:
@@ -86,7 +88,7 @@ class OurTrainer:
     def _start(self, job: Job) -> Trainer:
         model = self.objective.model
         model.load_state_dict(self._network(job.seed).state_dict())
-        optimizer = optimizers.build(model, job.optimizer, job.lr, job.momentum, job.clip)
+        optimizer = optimizers.build(model, job.optimizer, job.lr, job.momentum, job.clip, True)
         return Trainer(self.objective, optimizer, self.frames, self.kept, TrainConfig(), self.team)
 
     def _batches(self, seed: int) -> Iterator[np.ndarray]:
@@ -102,10 +104,13 @@ class OurTrainer:
     def train(self, job: Job, marks: Collection[int] = ()) -> dict[str, Any]:
         """The errors at the end, and the validation error after each step in `marks`."""
         trainer, curve, start = self._start(job), {}, time.process_time()
+        is_on_plateaus = self.case.schedule == "plateau"
+        plateaus = ReduceLROnPlateau(trainer.optimizer, **PLATEAU) if is_on_plateaus else None
 
         def errors(frames: Dataset, indices: np.ndarray) -> list[float | None]:
             found = as_metrics(0, error_sums(predictions(trainer.averaged, frames, indices)))
-            return [_milli(found["forces_rmse"]), _milli(found["energy_per_atom_rmse"])]
+            names = f"forces_{self.case.error}", f"energy_per_atom_{self.case.error}", "forces_rmse"
+            return [_milli(found[name]) for name in names]
 
         for step, batch in enumerate(islice(self._batches(job.seed), job.steps)):
             if self.case.schedule == "decay":
@@ -116,6 +121,8 @@ class OurTrainer:
                 trainer.config = replace(trainer.config, energy_weight=LATE_ENERGY_WEIGHT)
             trainer.step(batch)
             trainer.position.step += 1
+            if plateaus and (step + 1) % -(-job.steps // 100) == 0:
+                plateaus.step(errors(self.frames, self.held)[0] or math.inf)
             if step + 1 in marks:
                 curve[step + 1] = errors(self.frames, self.held)[0]
         elapsed = round(time.process_time() - start, 1)
@@ -124,14 +131,14 @@ class OurTrainer:
             return {"validation": None, "test": None, "energy": None, "curve": curve}
         every = -(-len(self.kept) // SHIFT_FRAMES.get(self.case.data, 256))
         setup.refit_shifts(trainer.averaged, self.frames, self.kept[::every], self.team)
-        test, energy = errors(self.test, np.arange(len(self.test)))
+        test, energy, rmse = errors(self.test, np.arange(len(self.test)))
         found = {"validation": validation, "test": test, "energy": energy}
         if self.case.data == "substituted":
-            found["rare"] = self._rare_error(trainer.averaged)
+            found |= {"rare": self._rare_error(trainer.averaged), "rmse": rmse}
         return found | {"curve": curve, "seconds": elapsed}
 
     def _rare_error(self, model: Any) -> float | None:
-        """The test force RMSE of the quarter of the elements that the fewest frames have."""
+        """The test force MAE of the quarter of the elements that the fewest frames have."""
         counts = self.frames.composition[self.kept].astype(bool).sum(0)
         elements = sorted(self.statistics.elements, key=counts.__getitem__)
         rare = torch.tensor(elements[: len(elements) // 4], device=self.team.device)
@@ -139,4 +146,4 @@ class OurTrainer:
             (found.forces - labels.forces)[torch.isin(graph.numbers, rare)]
             for found, graph, labels in predictions(model, self.test, np.arange(len(self.test)))
         ]
-        return _milli(torch.cat(errors).square().mean().sqrt().item())
+        return _milli(torch.cat(errors).abs().mean().item())

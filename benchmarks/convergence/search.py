@@ -62,7 +62,7 @@ def result(runs: Runs, job: Job, seeds: int) -> Result:
     """Of at least `seeds` runs, and of any further ones that are on record."""
     while runs.has(job._replace(seed=seeds)):
         seeds += 1
-    marks = lengths(job.case) if CASES[job.case].schedule == "constant" else ()
+    marks = lengths(job.case) if CASES[job.case].schedule in ("constant", "plateau") else ()
     return Result(job, [runs(job._replace(seed=seed), marks) for seed in range(seeds)])
 
 

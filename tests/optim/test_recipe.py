@@ -33,6 +33,14 @@ def test_many_elements_share_the_sum_of_their_steps():
         assert shared[7].all()
 
 
+def test_elements_that_share_a_step_have_a_shorter_momentum():
+    options = {"momentum": 0.6}, {"recipe": 2, "momentum": 0.6**18**0.5}
+    makers = (lambda model, x=x: Auto(param_groups(model, x, x)) for x in options)
+    runs = (change_of_the_embedding(make, 20, [0, 7]) for make in makers)
+    for shared, own in zip(*runs, strict=True):
+        torch.testing.assert_close(shared, own + 2 * own.sum(0) / 18**0.5)
+
+
 @pytest.mark.parametrize(
     ("elements", "absent", "pretrained"),
     [(15, [0], False), (20, [], False), (40, range(25), False), (20, [0], True)],

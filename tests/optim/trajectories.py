@@ -23,7 +23,9 @@ RECIPES = {
     for recipe in (1, 2, 3)
     for pretrained in (False, True)
 }
-RECIPES |= {f"{name}-many": RECIPES[name] for name in ("auto-2", "auto-3")}  # of 20 elements
+# Of 20 elements. At the default momentum, 60 steps would end before sharing shortens it.
+RECIPES["auto-2-many"] = RECIPES["auto-2"]
+RECIPES["auto-3-many"] = partial(RECIPES["auto-3"], momentum=0.95)
 
 
 def trajectory(name, **options):

@@ -1,6 +1,7 @@
 """Auto: whitened momentum, in steps that are a share of each block's own size."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -77,7 +78,12 @@ class Auto(Rule[AutoOptions]):
         t = history.steps.add_(active).clamp(min=1)
 
         clipped, ratio = step_size.clip(norm, history, t, active, recipe)
-        beta1 = (t / (t + recipe.momentum_warmup)).clamp_max_(self.options.momentum)
+        ages = blocks.split(history.steps)
+        roots = [elements.sharing(*x, recipe) for x in zip(ages, blocks.split(active), strict=True)]
+        longest = _joined(
+            map(partial(elements.longest_momentum, self.options.momentum), roots, ages)
+        )
+        beta1 = torch.minimum(t / (t + recipe.momentum_warmup), longest)
         coefficients = Coefficients(
             active,
             gain=clipped / (norm + TINY),
@@ -96,11 +102,8 @@ class Auto(Rule[AutoOptions]):
             length = torch.maximum(length, peak * self.scales / recipe.reach)
         share = step_size.share_of_size(history, step.rate, active, recipe)
         factors = share * history.size * self.scales / length.clamp(min=1e-20)
-        for x, own in zip(
-            found, blocks.split(torch.stack([factors, history.steps, active])), strict=True
-        ):
-            factor, steps, is_active = own.unbind()
-            elements.add_shared_step(x.update.mul_(factor), steps, is_active, recipe)
+        for x, factor, root in zip(found, blocks.split(factors), roots, strict=True):
+            elements.add_shared_step(x.update.mul_(factor), root, recipe)
         blocks.scatter([x.update for x in found], None, grad)
 
         momentum_norm = _joined(x.momentum_norm for x in found)

@@ -112,13 +112,17 @@ void whitened_momentum(const Block& x, Present& p, View grad, View factors) {
   p.momentum_norm = std::sqrt(of_momentum.sum());
 }
 
-// What every element takes, the absent ones too.
-View shared_step(const Block& x, View updates, Index present, const Recipe& recipe) {
-  const View sum = zeros(1, x.rows, x.cols);
+Real sharing(const Block& x, Index present, const Recipe& recipe) {
   const auto [least, most] = std::minmax_element(x.steps, x.steps + x.elements);
   const Index seen = std::count_if(x.steps, x.steps + x.elements, [](Real t) { return t > 0; });
-  if (!recipe.shared || seen < MANY || *least == *most) return sum;
-  const Real factor = recipe.shared / std::sqrt(Real(present));
+  return recipe.shared && seen >= MANY && *least < *most ? std::sqrt(Real(present)) : 0;
+}
+
+// It returns what the absent elements take.
+View add_shared_step(const Block& x, View updates, Index present, Real root, const Recipe& recipe) {
+  const View sum = zeros(1, x.rows, x.cols);
+  if (!root) return sum;
+  const Real factor = recipe.shared / root;
   for (Index i = 0; i < present * x.rows; i++)
     each(x.cols, [=, to = sum[i % x.rows]](Index j, auto t) { write(to + j, read(to + j, t) + factor * read(updates[i] + j, t)); });
   for (Index i = 0; i < present * x.rows; i++)
@@ -139,12 +143,12 @@ void update_block(const Block& x, Real* vector, Real rate, Real momentum, const 
   }
   const Index count = present.size(), tall = count * rows;
 
+  for (const Present& p : present) restart(x, p.e, recipe), x.steps[p.e]++;
+  const Real root = sharing(x, count, recipe), longest = root ? std::pow(momentum, root) : momentum;
   for (Index n = 0; n < count; n++) {
     Present& p = present[n];
-    restart(x, p.e, recipe);
-    const Real t = ++x.steps[p.e];
     clip(x, p, recipe);
-    p.beta1 = std::min(t / (t + recipe.momentum_warmup), momentum);
+    p.beta1 = std::min(x.steps[p.e] / (x.steps[p.e] + recipe.momentum_warmup), longest);
     const Real gain = p.clipped / (p.norm + TINY);
     if (x.left_basis) Product{x.P().T(), grads.from(n * rows), spare.from(n * rows), rows, rows, cols, gain}();
     else scale(rows, cols, grads.from(n * rows), gain, spare.from(n * rows));
@@ -171,7 +175,7 @@ void update_block(const Block& x, Real* vector, Real rate, Real momentum, const 
   }
 
   if (x.elements == 1 && count) return x.scatter(spare, 0, vector);
-  const View shared = count ? shared_step(x, spare, count, recipe) : zeros(1, rows, cols);
+  const View shared = add_shared_step(x, spare, count, root, recipe);
   for (Index e = 0, n = 0; e < x.elements; e++)
     x.scatter(n < count && present[n].e == e ? spare.from(n++ * rows) : shared, e, vector);
 }
