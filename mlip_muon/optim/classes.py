@@ -17,9 +17,11 @@ from mlip_muon.optim.optimizer import BlockOptimizer, Params
 from mlip_muon.optim.rules import muon, soap
 from mlip_muon.optim.rules.auto import kernel
 from mlip_muon.optim.rules.auto import rule as auto
+from mlip_muon.optim.rules.auto.elements import MANY
+from mlip_muon.optim.rules.auto.recipes import AutoOptions
 from mlip_muon.optim.rules.muon import MuonOptions
 from mlip_muon.optim.rules.soap import SOAPOptions
-from mlip_muon.optim.structure.plan import Plan
+from mlip_muon.optim.structure.plan import Entry, Plan
 
 ADAMS_RATES = 0.03  # a multiplier up to this is more likely a rate that was meant for Adam
 
@@ -88,9 +90,16 @@ class Auto(BlockOptimizer):
         """What this optimizer does with each parameter, and why."""
         is_fused = self._matrices()[0].device.type in kernel.DEVICES
         compiled = "a C++ kernel" if is_fused else "a compiled graph"
-        return replace(
-            super().plan, step=compiled if self._binding.compile else "torch's operators"
-        )
+        plan, count = super().plan, len(self._defaults.elements)
+        remarks = dict(plan.remarks)
+        for group in self.param_groups:
+            if count >= MANY and AutoOptions.read(group).constants.shared:
+                for entry in map(Entry.from_plain, group["plan"]):
+                    if any(block.shape[0] == count for block in entry.blocks):
+                        said = remarks[entry.name], "shares steps across the periodic table"
+                        remarks[entry.name] = "; ".join(filter(None, said))
+        step = compiled if self._binding.compile else "torch's operators"
+        return replace(plan, remarks=remarks, step=step)
 
     def _start(self, stepper: Stepper) -> None:
         for _, driver in stepper.drivers:

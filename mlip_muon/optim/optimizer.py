@@ -69,7 +69,7 @@ class BlockOptimizer(_torch.Optimizer):
         matrix |= {} if lr is None else {"lr": plain(lr)}
         process_group = chosen_group(process_group)
         given = matrix, plain(adam or {}), self.adamw_defaults, process_group is not None
-        self._defaults = defaults = Defaults(self.rule, *given)
+        self._defaults = defaults = Defaults(self.rule, *given, [])
         self._binding = Binding(defaults.subgroups, compile, process_group)
         self._frozen, self._unplaced = Frozen(), []
         for is_matrix in True, False:  # so that an option is checked even if no group takes it
@@ -163,6 +163,8 @@ class BlockOptimizer(_torch.Optimizer):
                 frozen.release(p, self.param_groups)
             self.param_groups.append(self._binding.watch(group))
             frozen.add(notes, self.param_groups, len(self.param_groups) - 1, defaults)
+        for note in (x for _, notes in pairs for x in notes if x.elements):
+            defaults.elements[:] = note.elements
         self._unplaced += unplaced
         if self.param_groups:
             frozen.add(self._unplaced, self.param_groups, 0, defaults)
@@ -320,6 +322,7 @@ class BlockOptimizer(_torch.Optimizer):
             "state": {p: dict(state) for p, state in self.state.items()},
             "param_groups": [*map(_with_plain_counters, self.param_groups)],
             "_defaults": (self.rule.name, *self._defaults[1:4]),
+            "_elements": self._defaults.elements,
             "_compile": self._binding.compile,
             "_frozen": [*vars(self._frozen).values()],
             **({"_keeping": (kept.state, kept.parameters)} if (kept := self._keeping) else {}),
@@ -331,7 +334,9 @@ class BlockOptimizer(_torch.Optimizer):
         matrix = {
             key: matrix.get(key, groups[0].get(key)) for key in self.rule.options_type.declared()
         }
-        self._defaults = Defaults(self.rule, matrix, *rest)
+        self._defaults = Defaults(
+            self.rule, matrix, *rest[:2], False, [*state.get("_elements", ())]
+        )
         self._binding = Binding(self._defaults.subgroups, state["_compile"])
         self._frozen, self._unplaced = Frozen(*state["_frozen"]), []
         self._keeping = Keeping(*state["_keeping"]) if "_keeping" in state else None

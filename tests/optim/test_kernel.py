@@ -17,6 +17,7 @@ from tests.optim.trajectories import RECIPES, trajectory
 def network(dtype):
     """With padding, tiles, sides of odd length, many elements, and a block of pieces with a gap."""
     model = zoo()
+    model.elements = range(50, 70)
     model["pieces"] = o3.Linear("9x0e+8x0e", "10x0e+3x0e", instructions=[(0, 0), (1, 0), (1, 1)])
     layers = nn.Linear(37, 150), nn.Linear(32, 48), nn.Linear(30, 45), ElementLinear([16], 20, [24])
     return model.update(dict(zip("abcd", layers, strict=True))) or model.to(dtype)

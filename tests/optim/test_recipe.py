@@ -1,13 +1,17 @@
 """What Auto does for many elements, and for what is new in a trained model."""
 
 import copy
+import math
 
 import pytest
 import torch
+from ase.data import atomic_numbers, chemical_symbols
 from torch import nn
 
 from mlip_muon import Auto, param_groups
-from tests.optim.reference import assert_same, run, set_gradients, weights, zoo
+from mlip_muon.optim.rules.auto.elements import place
+from mlip_muon.optim.structure.elements import NUMBERS, elements_of
+from tests.optim.reference import assert_same, run, set_gradients, through_a_file, weights, zoo
 from tests.optim.test_auto import errors, network, task
 
 
@@ -63,6 +67,69 @@ def test_an_element_that_was_never_seen_profits_from_the_others():
             optimizer.step()
         found.append((table.weight - wanted)[0].norm())
     assert found[0] < 0.6 * found[1]
+
+
+def test_the_periodic_table():
+    assert {symbol: atomic_numbers[symbol] for symbol in chemical_symbols[1:]} == NUMBERS
+    known = {"H": (1, 1), "He": (1, 18), "Be": (2, 2), "B": (2, 13), "Ar": (3, 18), "Sc": (4, 3)}
+    known |= {"Fe": (4, 8), "Ag": (5, 11), "Gd": (6, 3), "Hf": (6, 4), "Pb": (6, 14), "U": (7, 3)}
+    assert {symbol: place(NUMBERS[symbol])[:2] for symbol in known} == known
+    assert len({place(z) for z in NUMBERS.values()}) == 118
+
+
+NAMES = sorted(chemical_symbols[19:39])
+
+
+@pytest.mark.parametrize(
+    ("attribute", "value"),
+    [
+        ("type_names", NAMES),
+        ("atomic_numbers", torch.tensor([NUMBERS[x] for x in NAMES])),
+        ("type_map", dict(sorted((NUMBERS[x], k) for k, x in enumerate(NAMES)))),
+    ],
+)
+@pytest.mark.parametrize("given", [lambda model: model, param_groups])
+def test_what_is_learnt_on_iron_reaches_cobalt_more_than_potassium(attribute, value, given):
+    model = zoo(torch.float64, 20)
+    setattr(model, attribute, value)
+    optimizer = Auto(given(model))
+    assert "periodic table" in optimizer.plan.remarks["embedding.weight"]
+    run(model, optimizer, [0])
+    start = weights(model)["embedding.weight"]
+    set_gradients(model, 1)
+    model.embedding.weight.grad[[x != "Fe" for x in NAMES]] = 0
+    optimizer.step()
+    changes = dict(zip(NAMES, model.embedding.weight.detach() - start, strict=True))
+    own = changes["Fe"] / 3  # the shared step is twice that
+    for symbol, distance in {"Co": 1, "Ni": 2, "K": 7, "Sr": 37**0.5}.items():
+        torch.testing.assert_close(changes[symbol], own * (2 + math.exp(-distance)))
+
+
+def test_a_resumed_or_copied_optimizer_still_knows_the_elements():
+    def made():
+        model = zoo(torch.float64, 20)
+        model.elements = NAMES
+        return model, Auto(model)
+
+    def steps(model, optimizer, seeds):
+        for seed in seeds:
+            set_gradients(model, seed)
+            model.embedding.weight.grad[seed] = 0
+            optimizer.step()
+        return weights(model)
+
+    first, resumed = made(), made()
+    steps(*first, range(3))
+    for source, target in zip(first, resumed, strict=True):
+        target.load_state_dict(through_a_file(source.state_dict()))
+    others = [steps(*x, range(3, 6)) for x in (resumed, copy.deepcopy(first))]
+    assert_same(others, [steps(*first, range(3, 6))] * 2)
+
+
+def test_types_that_are_no_elements_have_no_neighbours():
+    model = zoo(torch.float64, 20)
+    model.type_names = [*NAMES[1:], "water"]
+    assert not elements_of(model) and "periodic" not in str(Auto(model).plan)
 
 
 class Adapted(nn.Module):

@@ -34,6 +34,7 @@ def trajectory(name, **options):
     There is a spike, elements are absent, and from step 40 on the gradients are of a new task.
     """
     model = zoo(torch.float64, elements=20 if name.endswith("many") else 3)
+    model.elements = range(19, 39) if name.endswith("many") else None
     optimizer, start, changes = RECIPES[name](model, **options), weights(model), []
     set_gradients(model, 99, 30)
     new_task = [p.grad for p in model.parameters()]

@@ -17,7 +17,15 @@ TILES = "tiles"  # the key of their number, in the state of a rule that processe
 class Blocks(Buckets):
     """`stored` has each parameter's views of the state, unpadded. They are never replaced."""
 
-    def __init__(self, flat: Flat, vector: Tensor, rule: type[Rule[Any]], options: Any) -> None:
+    def __init__(
+        self,
+        flat: Flat,
+        vector: Tensor,
+        rule: type[Rule[Any]],
+        options: Any,
+        elements: tuple[int, ...] = (),
+    ) -> None:
+        self.elements = elements
         shapes = state_shapes(rule, options)
         super().__init__(flat, vector.device, lambda size: [*shapes(size)], bool(rule.entrywise))
         self._vector, self._views = vector, flat.views(vector)

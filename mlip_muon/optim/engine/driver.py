@@ -41,7 +41,7 @@ class Driver:
         shapes = [entry.shape for entry in self.entries]
         flat = Flat(shapes, [parts_of(entry, rule, options) for entry in self.entries])
         self.vector = self.params[0].new_zeros(flat.size)
-        self.blocks = Blocks(flat, self.vector, rule, options)
+        self.blocks = Blocks(flat, self.vector, rule, options, values["elements"])
         self.views, self._bits = self.blocks.views(self.vector), self.vector.view(torch.int32)
         _torch.copy_all(self.views, self.params)
         self.rule = rule(self.blocks, self.vector, options)

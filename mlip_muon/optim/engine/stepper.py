@@ -38,7 +38,7 @@ class Subgroup(NamedTuple):
         declared = self.rule.options_type.declared()
         fixed = [self.values[key] for key, x in declared.items() if not (x.scheduled or x.on_host)]
         places = [(id(p), p.device, p.dtype, entry.blocks) for p, entry in self.members]
-        return self.group, self.rule.name, fixed, places
+        return self.group, self.rule.name, fixed, places, self.values["elements"]
 
 
 def _update(drivers: list[Driver]) -> None:

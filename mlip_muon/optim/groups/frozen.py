@@ -39,7 +39,7 @@ class Frozen:
         """The notes that came with group `index`."""
         group, held = groups[index], {p for x in groups for p in x["params"]}
         own = set(group["params"])
-        for p, place, options, entries, warning in notes:
+        for p, place, options, entries, warning, _ in notes:
             if p in own and len(entries) > 1:
                 self.entries[p] = dict(entries)
             elif p not in held and p not in self.places:

@@ -37,8 +37,9 @@ class Defaults(NamedTuple):
     rule: type[Rule[Any]]
     matrix: dict[str, Any]
     rest: dict[str, Any]
-    adamw: Mapping[str, Any] = {}  # where the optimizer's defaults are not AdamW's own
-    may_be_sharded: bool = False
+    adamw: Mapping[str, Any]  # where the optimizer's defaults are not AdamW's own
+    may_be_sharded: bool
+    elements: list[int]  # the model's atomic numbers. No state holds them, since the model does.
 
     def rule_of(self, group: Mapping[str, Any], where: str) -> type[Rule[Any]]:
         is_own = group["use_muon"] or self.rule.entrywise
@@ -138,5 +139,6 @@ class Defaults(NamedTuple):
                     "optimizer."
                 )
         values = {"lr_ratio": options.get("lr_ratio", 1.0)} | self.values(rule, options, where)
+        values["elements"] = tuple(self.elements)
         members = [(p, entry) for p, entry in members if p.numel()]
         return Subgroup(index, rule, values, members, self.readable(rule))

@@ -33,6 +33,7 @@ class Note(NamedTuple):
     options: Group | None  # if no group is of its kind, those that one would have had
     entries: tuple[tuple[int | None, Any], ...]  # plain, by routing; first the current one, None
     warning: str
+    elements: tuple[int, ...]  # as a `Route` has them
 
 
 def param_groups(
@@ -91,7 +92,7 @@ def split_groups(routes: Sequence[Route], muon: Group, adam: Group) -> list[Grou
             for y in (x, x.whole or x)
         ]
         own = None if its in groups else options(*its)
-        note = indices.get(x.parameter, x.parameter), places[its], own, *variants
+        note = indices.get(x.parameter, x.parameter), places[its], own, *variants, x.elements
         groups.get(its, first).setdefault("notes", []).append(note)
         places[its] += 1
     return list(groups.values()) or [first]
@@ -103,8 +104,9 @@ def without_notes(given: Group, whole: bool) -> tuple[Group, list[Note]]:
     plan = list(group["plan"])
     for which, place, options, *variants in given.get("notes", ()):
         entries, warning = variants[whole]
+        elements = variants[2] if variants[2:] else ()  # an older release's groups have none
         p = group["params"][which] if isinstance(which, int) else which
-        notes.append(Note(p, place, options, entries, warning))
+        notes.append(Note(p, place, options, entries, warning, elements))
         if isinstance(which, int):
             plan[which] = Route(p, Entry.from_plain(entries[0][1]), (), warning).check().plain()
     return group | {"plan": tuple(plan)}, notes

@@ -40,6 +40,7 @@ class Blocks(Protocol):
     """
 
     states: list[Any]  # what `Rule.init` gave for each batch
+    elements: tuple[int, ...]  # the model's atomic numbers, if it says them
 
     def gather(self, vector: Tensor) -> list[Tensor]:
         """New batches of its entries."""

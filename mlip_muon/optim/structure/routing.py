@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from mlip_muon.optim.structure.blocks import Block, check_cover, matrices
+from mlip_muon.optim.structure.elements import elements_of
 from mlip_muon.optim.structure.layouts.registry import (
     ROUTING,
     Embedding,
@@ -35,6 +36,7 @@ class Route(NamedTuple):
     earlier: tuple[tuple[int, Entry], ...] = ()  # under those older routings that differ
     warning: str = ""
     whole: "Route | None" = None  # under a rule that takes every block, not only the linear maps
+    elements: tuple[int, ...] = ()  # the model's atomic numbers, if this has a matrix for each
 
     def check(self) -> Entry:
         """For a parameter that is about to be trained."""
@@ -110,8 +112,14 @@ def route(
             )
         return Route(p, now, tuple(x for x in earlier if x[1] != now), warning)
 
-    named = named_parameters(model).items()
-    return [one(name, p, False)._replace(whole=one(name, p, True)) for name, p in named]
+    elements = elements_of(model)
+
+    def both(name: str, p: Tensor) -> Route:
+        whole = one(name, p, True)
+        is_by_element = any(x.shape[0] == len(elements) for x in whole.entry.blocks)
+        return one(name, p, False)._replace(whole=whole, elements=elements * is_by_element)
+
+    return [both(name, p) for name, p in named_parameters(model).items()]
 
 
 def route_by_shape(name: str, p: Tensor) -> Route:

@@ -29,6 +29,8 @@ class Auto(Rule[AutoOptions]):
         self.history = step_size.History(*map(blocks.matrix_state, step_size.STORED_AS))
         entries = blocks.by_shape(lambda inputs, outputs: inputs * outputs)
         self.scales = blocks.by_shape(self._speed) * entries.sqrt()
+        found = elements.neighbours(blocks.elements, self.recipe)
+        self.neighbours = None if found is None else found.to(weights)
         self._measure(blocks.gather(weights), entries)
 
     def _speed(self, inputs: int, outputs: int) -> float:
@@ -67,7 +69,9 @@ class Auto(Rule[AutoOptions]):
     def kernel(self) -> Kernel | None:
         if self.scales.device.type not in kernel.DEVICES:
             return None
-        return kernel.Kernel(self.blocks, [*self.history, self.scales], self.options)
+        return kernel.Kernel(
+            self.blocks, [*self.history, self.scales], self.neighbours, self.options
+        )
 
     def update(self, grad: Tensor, step: Step) -> None:
         blocks, history, recipe = self.blocks, self.history, self.recipe
@@ -103,7 +107,7 @@ class Auto(Rule[AutoOptions]):
         share = step_size.share_of_size(history, step.rate, active, recipe)
         factors = share * history.size * self.scales / length.clamp(min=1e-20)
         for x, factor, root in zip(found, blocks.split(factors), roots, strict=True):
-            elements.add_shared_step(x.update.mul_(factor), root, recipe)
+            elements.add_shared_step(x.update.mul_(factor), root, self.neighbours, recipe)
         blocks.scatter([x.update for x in found], None, grad)
 
         momentum_norm = _joined(x.momentum_norm for x in found)

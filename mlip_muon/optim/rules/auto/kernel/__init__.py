@@ -37,7 +37,13 @@ class Kernel:
         numbers: [matrices] each, in the order of `Block` in block.cpp.
     """
 
-    def __init__(self, blocks: Blocks, numbers: Sequence[Tensor], options: AutoOptions) -> None:
+    def __init__(
+        self,
+        blocks: Blocks,
+        numbers: Sequence[Tensor],
+        neighbours: Tensor | None,
+        options: AutoOptions,
+    ) -> None:
         self._library, self._momentum = _library(numbers[0].dtype), options.momentum
         constants = [x or 0 for x in options.constants]
         self._recipe = torch.tensor(constants, dtype=numbers[0].dtype, device="cpu")
@@ -45,11 +51,16 @@ class Kernel:
         batches = zip(blocks.states, blocks.pieces(), *map(blocks.split, numbers), strict=True)
         for state, pieces, *own in batches:
             _, elements, *padded = state.momentum.shape
+            near = (
+                neighbours.data_ptr()
+                if neighbours is not None and len(neighbours) == elements
+                else 0
+            )
             for k, (sides, its) in enumerate(pieces):
                 self._pieces.append(torch.tensor(its, device="cpu"))
                 addresses = [0 if x is None else x[k].data_ptr() for x in (*state, *own)]
                 shape = elements, *sides, *padded, len(its)
-                table.append([*shape, self._pieces[-1].data_ptr(), *addresses])
+                table.append([*shape, self._pieces[-1].data_ptr(), *addresses, near])
         # The largest first, so that threads end together.
         self._table = torch.tensor(sorted(table, key=lambda x: -x[0] * x[1] * x[2]), device="cpu")
 

@@ -10,6 +10,7 @@ struct Block {
   Real *exp_avg_sq, *left_covariance, *left_basis, *right_covariance, *right_basis, *momentum;
   // [elements] each
   Real *size, *steps, *squared_steps, *grad_norm, *spread, *momentum_norm, *streak, *scale;
+  const Real* neighbours;  // [elements, elements], or null
 
   View V() const { return {exp_avg_sq, padded_cols}; }
   View L() const { return {left_covariance, padded_rows}; }

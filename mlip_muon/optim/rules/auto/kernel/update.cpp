@@ -118,16 +118,20 @@ Real sharing(const Block& x, Index present, const Recipe& recipe) {
   return recipe.shared && seen >= MANY && *least < *most ? std::sqrt(Real(present)) : 0;
 }
 
-// It returns what the absent elements take.
-View add_shared_step(const Block& x, View updates, Index present, Real root, const Recipe& recipe) {
-  const View sum = zeros(1, x.rows, x.cols);
-  if (!root) return sum;
-  const Real factor = recipe.shared / root;
-  for (Index i = 0; i < present * x.rows; i++)
-    each(x.cols, [=, to = sum[i % x.rows]](Index j, auto t) { write(to + j, read(to + j, t) + factor * read(updates[i] + j, t)); });
-  for (Index i = 0; i < present * x.rows; i++)
-    each(x.cols, [=, from = sum[i % x.rows]](Index j, auto t) { write(updates[i] + j, read(updates[i] + j, t) + read(from + j, t)); });
-  return sum;
+// From the steps of those that are present, one under the other, to the steps of all.
+void add_shared_step(const Block& x, const std::vector<Present>& present, Real root, const Recipe& recipe, View own, View all) {
+  const Index count = present.size(), rows = x.rows, length = rows * own.down;
+  const View shared = zeros(1, rows, x.cols), near = scratch(2, x.elements, count);
+  for (Index i = 0; root && i < count * rows; i++)
+    each(x.cols, [=, to = shared[i % rows], factor = recipe.shared / root](Index j, auto t) {
+      write(to + j, read(to + j, t) + factor * read(own[i] + j, t));
+    });
+  for (Index e = 0; e < x.elements; e++) copy(rows, x.cols, shared, all.from(e * rows));
+  for (Index n = 0; root && x.neighbours && n < count; n++)
+    for (Index e = 0; e < x.elements; e++) near[e][n] = x.neighbours[e * x.elements + present[n].e];
+  if (root && x.neighbours) Product{near, {own.data, length}, {all.data, length}, x.elements, count, length, 1, 1}();
+  else for (Index i = 0; i < count * rows; i++)
+    each(x.cols, [=, to = all[present[i / rows].e * rows + i % rows]](Index j, auto t) { write(to + j, read(to + j, t) + read(own[i] + j, t)); });
 }
 
 void update_block(const Block& x, Real* vector, Real rate, Real momentum, const Recipe& recipe) {
@@ -175,9 +179,8 @@ void update_block(const Block& x, Real* vector, Real rate, Real momentum, const 
   }
 
   if (x.elements == 1 && count) return x.scatter(spare, 0, vector);
-  const View shared = add_shared_step(x, spare, count, root, recipe);
-  for (Index e = 0, n = 0; e < x.elements; e++)
-    x.scatter(n < count && present[n].e == e ? spare.from(n++ * rows) : shared, e, vector);
+  add_shared_step(x, present, root, recipe, spare, grads);
+  for (Index e = 0; e < x.elements; e++) x.scatter(grads.from(e * rows), e, vector);
 }
 
 extern "C" void update(const Block* blocks, Index count, Index threads, Real* vector, const Real* rate, const Real* momentum, const Recipe* recipe) {
