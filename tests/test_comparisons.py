@@ -11,7 +11,7 @@ import torch
 
 from benchmarks import substituted
 from benchmarks.convergence import __main__ as command
-from benchmarks.convergence import cases, optimizers, our_trainer, runs, search
+from benchmarks.convergence import cases, one_pass, optimizers, our_trainer, runs, search
 from benchmarks.finetuning import __main__ as finetuning
 from benchmarks.finetuning import task
 from benchmarks.finetuning.cases import Case
@@ -19,12 +19,15 @@ from mlip_muon.training.objective import Objective
 from tests.structures import emt_frames
 
 
-def test_a_tiny_case_is_recorded_once_and_a_changed_rule_runs_again(tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("schedule", ["decay", "plateau"])
+def test_a_tiny_case_is_recorded_once_and_a_changed_rule_runs_again(
+    schedule, tmp_path, monkeypatch, capsys
+):
     (tmp_path / "emt").mkdir()
     for name in "train", "test":
         ase.io.write(tmp_path / f"emt/{name}.xyz", emt_frames(10))
     monkeypatch.setitem(
-        cases.CASES, "tiny", cases.Case("schnet", "emt", 4, 2, 4, "decay", switch=True)
+        cases.CASES, "tiny", cases.Case("schnet", "emt", 4, 2, 4, schedule, switch=True)
     )
     monkeypatch.setattr(our_trainer, "Objective", lambda model, compile: Objective(model))
     records = tmp_path / "runs.jsonl"
@@ -61,9 +64,12 @@ def test_a_peer_clips():
 def test_the_published_tables_need_no_new_run(monkeypatch):
     monkeypatch.setattr(runs.Runs, "trainer", lambda _, case: pytest.fail(f"{case} lacks a run"))
     recorded = runs.Runs(runs.RECORDS, None, None)
-    for case in cases.CASES.keys() - cases.ONE_PASS.keys() - cases.WIDTHS.keys():
+    for case in cases.CASES.keys() - (cases.ONE_PASS | cases.WIDTHS | cases.LONG).keys():
         assert command.outcome(recorded, case, 1).against("adamw") < 1
-    assert ["ours-pass-64", "auto"] in [row[:2] for row in command.one_pass(recorded)]
+    for case in cases.LONG:
+        assert command.against_adamw(recorded, case, 1)[-1].startswith("1/")
+    found = {row[0] for row in one_pass.rows(recorded) if row[1] == "auto"}
+    assert found == cases.ONE_PASS.keys()
 
 
 def test_the_crystals_have_sevennets_labels_and_held_out_prototypes(shared, tmp_path, monkeypatch):

@@ -1,12 +1,10 @@
 """Auto at its defaults against tuned peers. It makes the runs that are not yet on record."""
 
 import argparse
-from collections.abc import Iterator
-from itertools import product
 from pathlib import Path
 
-from benchmarks.convergence import report, search
-from benchmarks.convergence.cases import CASES, ONE_PASS, WIDTHS
+from benchmarks.convergence import one_pass, report, search
+from benchmarks.convergence.cases import CASES, LONG, ONE_PASS, WIDTHS
 from benchmarks.convergence.optimizers import OURS, RIVALS
 from benchmarks.convergence.runs import RECORDS, Runs
 from benchmarks.timing import set_up
@@ -29,19 +27,6 @@ def against_adamw(runs: Runs, case: str, seeds: int) -> list[str]:
     return [case, report.error(adamw), report.error(auto), report.share(steps)]
 
 
-def one_pass(runs: Runs) -> Iterator[list[str]]:
-    """Of each optimizer and length, the run with the lowest validation error so far."""
-    for case, name in product(ONE_PASS, ("auto", "auto-2", *RIVALS)):
-        rows = [x for x in runs.on_record(case, name) if x["validation"] and not x["seed"]]
-        for steps in sorted({x["steps"] for x in rows}, reverse=True):
-            tried = [x for x in rows if x["steps"] == steps]
-            best = min(tried, key=lambda x: x["validation"])
-            tuning = ", ".join(f"{best[k]:g}" for k in ("lr", "momentum", "clip") if best[k])
-            errors = [report.number(best[k]) for k in ("validation", "test", "rare", "energy")]
-            label = f"{name} ({tuning}; best of {len(tried)})" if len(tried) > 1 else name
-            yield [case, label, f"{steps:,}", *errors]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.convergence", description=__doc__)
     parser.add_argument("data", type=Path, help="A folder of data sets; see docs/benchmarks.md.")
@@ -50,22 +35,25 @@ def main() -> None:
         "--cases",
         nargs="+",
         choices=CASES,
-        default=[x for x in CASES if x not in WIDTHS | ONE_PASS],
+        default=[x for x in CASES if x not in WIDTHS | ONE_PASS | LONG],
     )
     parser.add_argument("--seeds", type=int, default=1, help="At least so many, after tuning.")
-    parser.add_argument("--plot", type=Path, help="Write the README's plot to this file.")
+    parser.add_argument("--plot", type=Path, help="Write the plot to this file.")
     parser.add_argument("--only", nargs="+", choices=OURS, help="Just these, with no peer.")
     parser.add_argument("--factors", nargs="+", type=float, default=[1], help="On their rates.")
     parser.add_argument("--widths", action="store_true", help="A narrow and a wide network.")
+    parser.add_argument("--long", action="store_true", help="Runs of 20,000 steps.")
     parser.add_argument("--one-pass", action="store_true", help="What is on record; no new run.")
     options = set_up(parser)
     runs = Runs(options.records.resolve(), options.data.resolve(), options.device)
     if options.one_pass:
-        head = ["case", "optimizer", "steps", "validation", "test", "rarest quarter", "energy"]
-        report.table(head, [*one_pass(runs)])
+        one_pass.table(runs)
+        if options.plot:
+            one_pass.plot(runs, options.plot)
         return
-    if options.widths:
-        rows = [against_adamw(runs, case, options.seeds) for case in WIDTHS]
+    if options.widths or options.long:
+        cases = [*WIDTHS] * options.widths + [*LONG] * options.long
+        rows = [against_adamw(runs, case, options.seeds) for case in cases]
         report.table(["case", "adamw", "auto", "steps to AdamW's"], rows)
         return
     if options.only:
