@@ -31,19 +31,20 @@ def neighbours(numbers: Sequence[int], recipe: Recipe) -> Tensor | None:
 def sharing(steps: Tensor, active: Tensor, recipe: Recipe) -> Tensor | None:
     """√k for a block whose k present elements share a step, and 0 for another. None if none can.
 
-    All are [count, elements, 1, 1].
+    [count, elements, 1, 1] -> [count, 1, 1, 1].
     """
     if not recipe.shared or steps.shape[1] < MANY:
         return None
     are_many = steps.sign().sum(1, keepdim=True) >= MANY
     # Experts, and the channels of a learnt embedding, are in every batch. They are no elements.
     were_absent = steps.amin(1, keepdim=True) < steps.amax(1, keepdim=True)
-    return (active.sum(1, keepdim=True).sqrt_() * (are_many & were_absent)).expand_as(steps)
+    return (active.sum(1, keepdim=True).sqrt_() * (are_many & were_absent))
 
 
-def longest_momentum(momentum: Tensor, root: Tensor | None, like: Tensor) -> Tensor:
+def shorten_momentum(beta1: Tensor, root: Tensor | None, momentum: Tensor) -> None:
     """The shared step has already averaged over elements, so it needs less averaging over time."""
-    return momentum.expand_as(like) if root is None else momentum ** root.clamp(min=1)
+    if root is not None:
+        beta1.clamp_max_(momentum**root)
 
 
 def add_shared_step(
@@ -56,7 +57,7 @@ def add_shared_step(
     """
     if root is None:
         return
-    shares, root = root[:, :1].sign(), root[:, :1].clamp(min=1)
+    shares, root = root.sign(), root.clamp(min=1)
     shared = update.sum(1, keepdim=True).mul_(shares * recipe.shared / root)
     if neighbours is not None and len(neighbours) == update.shape[1]:
         spread = torch.bmm(neighbours.expand(len(update), -1, -1), update.flatten(2))

@@ -1,7 +1,6 @@
 """Auto: whitened momentum, in steps that are a share of each block's own size."""
 
 from collections.abc import Iterable, Sequence
-from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -82,12 +81,11 @@ class Auto(Rule[AutoOptions]):
         t = history.steps.add_(active).clamp(min=1)
 
         clipped, ratio = step_size.clip(norm, history, t, active, recipe)
-        ages = blocks.split(history.steps)
-        roots = [elements.sharing(*x, recipe) for x in zip(ages, blocks.split(active), strict=True)]
-        longest = _joined(
-            map(partial(elements.longest_momentum, self.options.momentum), roots, ages)
-        )
-        beta1 = torch.minimum(t / (t + recipe.momentum_warmup), longest)
+        beta1 = (t / (t + recipe.momentum_warmup)).clamp_max_(self.options.momentum)
+        pairs = zip(blocks.split(history.steps), blocks.split(active), strict=True)
+        roots = [elements.sharing(*x, recipe) for x in pairs]
+        for own, root in zip(blocks.split(beta1), roots, strict=True):
+            elements.shorten_momentum(own, root, self.options.momentum)
         coefficients = Coefficients(
             active,
             gain=clipped / (norm + TINY),
