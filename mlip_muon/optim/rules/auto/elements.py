@@ -38,7 +38,7 @@ def sharing(steps: Tensor, active: Tensor, recipe: Recipe) -> Tensor | None:
     are_many = steps.sign().sum(1, keepdim=True) >= MANY
     # Experts, and the channels of a learnt embedding, are in every batch. They are no elements.
     were_absent = steps.amin(1, keepdim=True) < steps.amax(1, keepdim=True)
-    return (active.sum(1, keepdim=True).sqrt_() * (are_many & were_absent))
+    return active.sum(1, keepdim=True).sqrt_() * (are_many & were_absent)
 
 
 def shorten_momentum(beta1: Tensor, root: Tensor | None, momentum: Tensor) -> None:
