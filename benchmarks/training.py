@@ -53,7 +53,7 @@ def nequip(
     upcoming = cycle([{key: x.to(device) for key, x in batch.items()} for batch in ready])
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
     if config.optimizer == "auto":
-        optimizer = Auto(model, 1e-4)
+        optimizer = Auto(model, 1e-4, compile=config.compile)
 
     def step() -> None:
         batch = next(upcoming)
