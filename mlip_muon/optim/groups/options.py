@@ -37,9 +37,10 @@ class Defaults(NamedTuple):
     rule: type[Rule[Any]]
     matrix: dict[str, Any]
     rest: dict[str, Any]
-    adamw: Mapping[str, Any]  # where the optimizer's defaults are not AdamW's own
-    may_be_sharded: bool
-    elements: list[int]  # the model's atomic numbers. No state holds them, since the model does.
+    # An older pickle lacks those that follow.
+    adamw: Mapping[str, Any] = {}  # where the optimizer's defaults are not AdamW's own
+    may_be_sharded: bool = False
+    elements: list[int] = []  # noqa: RUF012  # the model's atomic numbers, which no state holds
 
     def rule_of(self, group: Mapping[str, Any], where: str) -> type[Rule[Any]]:
         is_own = group["use_muon"] or self.rule.entrywise
