@@ -15,11 +15,11 @@ Row = dict[str, Any]
 TRAJECTORIES = Path(__file__).parents[1] / "tests/stored/trajectories.safetensors"
 
 
-def trajectory(name: str) -> int:
+def trajectory(name: str, path: Path = TRAJECTORIES) -> int:
     """Part of the key of our rows. The tests hold a rule to its stored trajectory, so a change of
     its code or of its constants outdates its rows, and no others.
     """
-    return zlib.crc32(load_file(TRAJECTORIES)[name].tobytes())
+    return zlib.crc32(load_file(path)[name].tobytes())
 
 
 def recipe(pretrained: bool = False) -> int:

@@ -1,15 +1,12 @@
 """The runs of one case. Every choice is made on the new data's validation frames."""
 
-import zlib
 from functools import cached_property
 from pathlib import Path
-
-from safetensors.numpy import load_file
 
 from benchmarks.finetuning.cases import CASES
 from benchmarks.finetuning.models import MODELS
 from benchmarks.finetuning.task import OURS, Task
-from benchmarks.records import TRAJECTORIES, Records, Row, recipe
+from benchmarks.records import TRAJECTORIES, Records, Row, recipe, trajectory
 from mlip_muon.optim.rules.auto.recipes import TUNING
 from mlip_muon.sensitivity import kronecker
 
@@ -37,7 +34,7 @@ class Search:
         if method == "grouped":
             key["scratch"] = recipe()
         if method == "keep":
-            key["memory"] = [zlib.crc32(load_file(KEPT)["keep"].tobytes()), kronecker.TILE]
+            key["memory"] = [trajectory("keep", KEPT), kronecker.TILE]
         return key
 
     def run(self, method: str, lr: float = 1.0, fraction: int = 1) -> Row:

@@ -330,12 +330,12 @@ class BlockOptimizer(_torch.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = upgraded_pickle(state)
-        groups, (_, matrix, rest, *more) = state["param_groups"], state["_defaults"]
+        groups, (_, matrix, *rest) = state["param_groups"], state["_defaults"]
         matrix = {
             key: matrix.get(key, groups[0].get(key)) for key in self.rule.options_type.declared()
         }
-        adamw, elements = more[0] if more else {}, [*state.get("_elements", ())]
-        self._defaults = Defaults(self.rule, matrix, rest, adamw, False, elements)
+        elements = [*state.get("_elements", ())]
+        self._defaults = Defaults(self.rule, matrix, *rest)._replace(elements=elements)
         self._binding = Binding(self._defaults.subgroups, state["_compile"])
         self._frozen, self._unplaced = Frozen(*state["_frozen"]), []
         self._keeping = Keeping(*state["_keeping"]) if "_keeping" in state else None

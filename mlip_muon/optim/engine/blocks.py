@@ -23,7 +23,7 @@ class Blocks(Buckets):
         vector: Tensor,
         rule: type[Rule[Any]],
         options: Any,
-        elements: tuple[int, ...] = (),
+        elements: tuple[int, ...],
     ) -> None:
         self.elements = elements
         shapes = state_shapes(rule, options)
