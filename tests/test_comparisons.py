@@ -3,6 +3,7 @@
 import json
 import sys
 from functools import partial
+from itertools import product
 
 import ase.io
 import numpy as np
@@ -11,7 +12,8 @@ import torch
 
 from benchmarks import substituted
 from benchmarks.convergence import __main__ as command
-from benchmarks.convergence import cases, one_pass, optimizers, our_trainer, runs, search
+from benchmarks.convergence import cases, headline, one_pass, optimizers, our_trainer, runs, search
+from benchmarks.convergence.recorded import best
 from benchmarks.finetuning import __main__ as finetuning
 from benchmarks.finetuning import task
 from benchmarks.finetuning.cases import Case
@@ -70,6 +72,16 @@ def test_the_published_tables_need_no_new_run(monkeypatch):
         assert command.against_adamw(recorded, case, 1)[-1].startswith("1/")
     found = {row[0] for row in one_pass.rows(recorded) if row[1] == "auto"}
     assert found == cases.ONE_PASS.keys()
+    for case in cases.CASES.keys() - cases.WIDTHS.keys():
+        assert max(headline.figures(recorded, case)[:2]) < 1
+
+
+def test_a_third_of_the_cases_are_unseen_and_have_three_seeds():
+    on_record = runs.Runs(runs.RECORDS, None, None)
+    unseen = [name for name, case in cases.CASES.items() if case.unseen]
+    assert len(unseen) >= (len(cases.CASES) - len(cases.WIDTHS)) / 3
+    for case, optimizer in product(unseen, ("auto", "adamw")):
+        assert len(best(on_record, case, optimizer).rows) == 3
 
 
 def test_the_crystals_have_sevennets_labels_and_held_out_prototypes(shared, tmp_path, monkeypatch):

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks.convergence import one_pass, report, search
+from benchmarks.convergence import headline, one_pass, report, search
 from benchmarks.convergence.cases import CASES, LONG, ONE_PASS, WIDTHS
 from benchmarks.convergence.optimizers import OURS, RIVALS
 from benchmarks.convergence.runs import RECORDS, Runs
@@ -44,8 +44,12 @@ def main() -> None:
     parser.add_argument("--widths", action="store_true", help="A narrow and a wide network.")
     parser.add_argument("--long", action="store_true", help="Runs of 20,000 steps.")
     parser.add_argument("--one-pass", action="store_true", help="What is on record; no new run.")
+    parser.add_argument("--headline", action="store_true", help="All cases, likewise.")
     options = set_up(parser)
     runs = Runs(options.records.resolve(), options.data.resolve(), options.device)
+    if options.headline:
+        headline.table(runs)
+        return
     if options.one_pass:
         one_pass.table(runs)
         if options.plot:

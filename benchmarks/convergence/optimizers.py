@@ -80,15 +80,12 @@ class Peer(NamedTuple):
     make: Any
     first_guess: float  # of the rate, for weights of size 1
     momenta: tuple[float | None, ...]  # rising; None is its own
-    narrow: tuple[float, float]  # those that the cases of few frames try
 
 
 PEERS = {
-    "adamw": Peer(adamw, 0.04, (0.5, 0.8, None, 0.97, 0.99, 0.997), (0.8, 0.97)),
-    "nequip-muon": Peer(nequip_muon, 0.08, (0.5, 0.8, 0.9, None, 0.98, 0.99, 0.997), (0.9, 0.98)),
-    "heavyball-soap": Peer(
-        heavyball_soap, 0.08, (0.5, 0.8, None, 0.95, 0.98, 0.99, 0.997), (0.95, 0.98)
-    ),
+    "adamw": Peer(adamw, 0.04, (0.5, 0.8, None, 0.97, 0.99, 0.997)),
+    "nequip-muon": Peer(nequip_muon, 0.08, (0.5, 0.8, 0.9, None, 0.98, 0.99, 0.997)),
+    "heavyball-soap": Peer(heavyball_soap, 0.08, (0.5, 0.8, None, 0.95, 0.98, 0.99, 0.997)),
 }
 
 

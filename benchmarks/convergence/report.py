@@ -1,14 +1,14 @@
 """The tables and the plot."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from statistics import geometric_mean, stdev
 from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
-from benchmarks.convergence.cases import CASES
+from benchmarks.convergence.cases import CASES, Job
 from benchmarks.convergence.optimizers import PEERS, RIVALS
 from benchmarks.convergence.search import Result
 
@@ -39,11 +39,24 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
 
 
-def error(result: Result) -> str:
-    values, job = result.values("test"), result.job
+def with_spread(result: Result, key: str) -> str:
+    values = result.values(key)
     spread = f" ± {stdev(values):.1f}" if len(values) > 1 and math.isfinite(sum(values)) else ""
-    tuning = ", ".join(f"{x:g}" for x in (job.lr, job.momentum) if x)
-    return number(result.mean("test")) + spread + (f" ({tuning})" if job.optimizer in PEERS else "")
+    return number(result.mean(key)) + spread
+
+
+def tuning(job: Job) -> str:
+    return ", ".join([f"{x:g}" for x in (job.lr, job.momentum) if x] + ["clip"] * bool(job.clip))
+
+
+def error(result: Result) -> str:
+    job = result.job
+    return with_spread(result, "test") + (f" ({tuning(job)})" if job.optimizer in PEERS else "")
+
+
+def mean(values: Sequence[float]) -> float:
+    """A case in which Auto never gets there counts as twice the steps."""
+    return geometric_mean(2 if math.isinf(v) else v for v in values)
 
 
 def share(value: float) -> str:
@@ -84,10 +97,6 @@ def tables(outcomes: dict[str, Outcome]) -> None:
             yield show(combine(values or [math.nan])) + f" (of {len(values)})" * (
                 len(values) < len(cases)
             )
-
-    def mean(values: list[float]) -> float:
-        """A case in which Auto never gets there counts as twice the steps."""
-        return geometric_mean(2 if math.isinf(v) else v for v in values)
 
     rows.append(["geometric mean", *summary(mean, [*outcomes])])
     if unseen := [case for case in outcomes if CASES[case].unseen]:

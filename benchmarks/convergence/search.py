@@ -6,7 +6,7 @@ from collections.abc import Callable
 from statistics import mean
 from typing import Any, NamedTuple
 
-from benchmarks.convergence.cases import CASES, ONE_PASS, Job
+from benchmarks.convergence.cases import CASES, Job
 from benchmarks.convergence.optimizers import OURS, PEERS
 from benchmarks.convergence.runs import Runs
 
@@ -30,27 +30,30 @@ class Result(NamedTuple):
 
 def tuned(runs: Runs, case: str, peer: str) -> Job:
     """Walk the rate, and then the momentum, until the best lies between two worse ones. Then try
-    clipping. The cases of few frames try two other momenta, and no clipping.
+    clipping.
     """
 
     def error(job: Job) -> float:
         return runs(job)["validation"] or math.inf
 
-    def walk(best: Job, neighbours: Callable[[Job], list[Job]]) -> Job:
-        while (better := min(best, *neighbours(best), key=error)) != best:
-            best = better
+    def walk(start: Job, move: Callable[[Job, int], Job]) -> Job:
+        """Upwards, or downwards if that does not help."""
+        for direction in 1, -1:
+            best = start
+            while error(moved := move(best, direction)) < error(best):
+                best = moved
+            if best != start:
+                break
         return best
 
-    def momenta(job: Job) -> list[Job]:
-        at = PEERS[peer].momenta.index(job.momentum)
-        return [job._replace(momentum=x) for x in PEERS[peer].momenta[max(at - 1, 0) : at + 2]]
+    def next_momentum(job: Job, direction: int) -> Job:
+        momenta = PEERS[peer].momenta
+        at = momenta.index(job.momentum) + direction
+        return job._replace(momentum=momenta[at]) if 0 <= at < len(momenta) else job
 
     lr = PEERS[peer].first_guess * FIRST_GUESS.get(CASES[case].network, 1)
     best = Job(case, peer, lr, CASES[case].steps)
-    best = walk(best, lambda job: [job._replace(lr=job.lr * k) for k in (0.5, 2)])
-    if case not in ONE_PASS:
-        return min(best, *(best._replace(momentum=m) for m in PEERS[peer].narrow), key=error)
-    best = walk(best, momenta)
+    best = walk(walk(best, lambda job, k: job._replace(lr=job.lr * 2**k)), next_momentum)
     return min(best, best._replace(clip=CLIP), key=error)
 
 
