@@ -4,6 +4,7 @@ import json
 import sys
 from functools import partial
 from itertools import product
+from types import SimpleNamespace
 
 import ase.io
 import numpy as np
@@ -46,13 +47,17 @@ def test_a_tiny_case_is_recorded_once_and_a_changed_rule_runs_again(
     assert len(records.read_text().splitlines()) == 3
 
 
-def test_the_search_ends_inside_its_grid():
-    def error(job):
+def test_the_search_ends_inside_its_grid_or_at_a_better_run_on_record(tmp_path, monkeypatch):
+    def train(job, marks):
         distance = abs(np.log(job.lr / 0.32)) + abs(np.log((1 - (job.momentum or 0.9)) / 0.01))
-        return {"validation": 2 + distance - bool(job.clip)}
+        return {"validation": 0.5 if job.lr == 5 else 2 + distance - bool(job.clip)}
 
-    best = search.tuned(error, "ours-pass-64", "adamw")
+    monkeypatch.setattr(runs.Runs, "trainer", lambda *_: SimpleNamespace(train=train))
+    on_record = runs.Runs(tmp_path / "runs.jsonl", None, None)
+    best = search.tuned(on_record, "ours-pass-64", "adamw")
     assert (best.lr, best.momentum, best.clip) == (0.32, 0.99, 1.0)
+    on_record(best._replace(lr=5))
+    assert search.tuned(on_record, "ours-pass-64", "adamw").lr == 5
 
 
 def test_a_peer_clips():

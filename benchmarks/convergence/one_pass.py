@@ -21,7 +21,7 @@ def rows(runs: Runs) -> Iterator[list[str]]:
         if not (best := recorded.best(runs, case, name)):
             continue
         steps = recorded.share_of_steps(runs, case, best.mean("validation"))
-        count = len(recorded.tried(runs, case, name)[best.job.steps])
+        count = len(runs.tried(case, name)[best.job.steps])
         label = f"{name} ({report.tuning(best.job)}; best of {count})" if name in PEERS else name
         errors = [report.with_spread(best, key) for key in ERRORS]
         yield [case, label, *errors, "" if name == "auto" else report.share(steps)]
@@ -35,8 +35,9 @@ def plot(runs: Runs, path: Path) -> None:
     figure = Figure(figsize=(6, 4), layout="constrained")
     axes = figure.subplots()
     for name, marker in zip(("auto", *PEERS), "os^v", strict=True):
-        found = recorded.tried(runs, PLOTTED, name)
-        axes.loglog([*found], [x[0]["test"] for x in found.values()], marker=marker, label=name)
+        found = runs.tried(PLOTTED, name)
+        errors = [runs(jobs[0])["test"] for jobs in found.values()]
+        axes.loglog([*found], errors, marker=marker, label=name)
     axes.set_xticks(ticks := [200, 400, 800, 1600], ticks)
     axes.set_xticks([], minor=True)
     for set_formatter in axes.yaxis.set_major_formatter, axes.yaxis.set_minor_formatter:

@@ -1,5 +1,6 @@
 """Runs, remembered in a file, so that a search resumes and a peer's run is made once."""
 
+import math
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,15 @@ class Runs:
         return self.records.find_all(
             {"case": case, "optimizer": optimizer, **_rule(optimizer, case)}
         )
+
+    def tried(self, case: str, optimizer: str) -> dict[int, list[Job]]:
+        """The first seed's runs by their steps, the shortest first, then by validation error."""
+        rows = [x for x in self.on_record(case, optimizer) if not x["seed"]]
+        rows.sort(key=lambda x: x["validation"] or math.inf)
+        jobs = [Job(*(x[key] for key in Job._fields)) for x in rows]
+        if optimizer in OURS:  # which are never tuned
+            jobs = [x for x in jobs if x.lr == OURS[optimizer].lr]
+        return {n: [x for x in jobs if x.steps == n] for n in sorted({x.steps for x in jobs})}
 
     def timing(self, case: str) -> dict[str, float]:
         """Seconds for a training step. The optimizers take turns, since speed drifts."""

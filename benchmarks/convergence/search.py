@@ -30,7 +30,7 @@ class Result(NamedTuple):
 
 def tuned(runs: Runs, case: str, peer: str) -> Job:
     """Walk the rate, and then the momentum, until the best lies between two worse ones. Then try
-    clipping.
+    clipping. A walk can end in a local minimum, so any better run that is on record wins.
     """
 
     def error(job: Job) -> float:
@@ -54,7 +54,8 @@ def tuned(runs: Runs, case: str, peer: str) -> Job:
     lr = PEERS[peer].first_guess * FIRST_GUESS.get(CASES[case].network, 1)
     best = Job(case, peer, lr, CASES[case].steps)
     best = walk(walk(best, lambda job, k: job._replace(lr=job.lr * 2**k)), next_momentum)
-    return min(best, best._replace(clip=CLIP), key=error)
+    runs(best._replace(clip=CLIP))
+    return runs.tried(case, peer)[best.steps][0]
 
 
 def lengths(case: str) -> list[int]:
