@@ -8,9 +8,9 @@ from benchmarks.convergence.runs import Runs
 from benchmarks.convergence.search import Result
 
 
-def best(runs: Runs, case: str, optimizer: str, steps: int | None = None) -> Result | None:
-    """With all its seeds. By default, of the whole length."""
-    jobs = runs.tried(case, optimizer).get(steps or CASES[case].steps)
+def best(runs: Runs, case: str, optimizer: str) -> Result | None:
+    """Of the whole length, with all its seeds."""
+    jobs = runs.tried(case, optimizer).get(CASES[case].steps)
     return search.result(runs, jobs[0], 1) if jobs else None
 
 
@@ -18,6 +18,6 @@ def share_of_steps(runs: Runs, case: str, goal: float) -> float:
     """Of Auto's shortest run whose validation error is at most `goal`."""
     if CASES[case].schedule != "decay":
         return search.share_of_steps(runs, best(runs, case, "auto"), goal, 1)
-    found = (best(runs, case, "auto", n) for n in runs.tried(case, "auto"))
+    found = (search.result(runs, jobs[0], 1) for jobs in runs.tried(case, "auto").values())
     steps = min((x.job.steps for x in found if x.mean("validation") <= goal), default=math.inf)
     return steps / CASES[case].steps
