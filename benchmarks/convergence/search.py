@@ -52,7 +52,8 @@ def tuned(runs: Runs, case: str, peer: str) -> Job:
         return job._replace(momentum=momenta[at]) if 0 <= at < len(momenta) else job
 
     lr = PEERS[peer].first_guess * FIRST_GUESS.get(CASES[case].network, 1)
-    best = Job(case, peer, lr, CASES[case].steps)
+    # Both neighbours of the guess may beat it, and the walk would then see only the upper one.
+    best = min((Job(case, peer, lr * k, CASES[case].steps) for k in (1, 0.5, 2)), key=error)
     best = walk(walk(best, lambda job, k: job._replace(lr=job.lr * 2**k)), next_momentum)
     runs(best._replace(clip=CLIP))
     return runs.tried(case, peer)[best.steps][0]
