@@ -90,7 +90,9 @@ class Stepper:
         if self._compiled:
             # A code object of its own, or all optimizers would share one limit on recompiling.
             function = FunctionType(_update.__code__.replace(), _update.__globals__)
-            self._update = torch.compile(function, fullgraph=True, dynamic=False)
+            # One launch then serves all batches, where their kernels do not wait for each other.
+            options: Any = {"combo_kernels": self.device.type == "cuda"}
+            self._update = torch.compile(function, fullgraph=True, dynamic=False, options=options)
 
     def can_follow(self, row: int, key: str, value: Any) -> bool:
         """Whether a new value of this option needs no new `Stepper`, nor a new capture."""
