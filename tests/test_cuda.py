@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ import torch.distributed as dist
 from torch._subclasses import FakeTensorMode
 from torch.nn.parallel import DistributedDataParallel
 
-from mlip_muon import SOAP, Auto, Muon
+from mlip_muon import SOAP, Auto, Muon, param_groups
 from mlip_muon.optim.engine import clustering, stepper
 from mlip_muon.optim.engine.consolidation import whole_state
 from mlip_muon.optim.rules import eigenbasis, newton_schulz
@@ -34,12 +35,21 @@ DEVICE = "cpu" if REHEARSAL else "cuda"
 rules = pytest.mark.parametrize("cls", [Auto, Muon, SOAP])
 
 
+def at_full_width(cls, model, **options):
+    """In 16 bits, rounding picks the directions that few gradients have not reached. So
+    test_storage.py compares such states later in a run.
+    """
+    older = param_groups(model, *[{"recipe": 3}] * 2)
+    return cls(older if cls is Auto else model, **options)
+
+
 @rules
+@pytest.mark.parametrize("compile", [False] if REHEARSAL else [False, True])
 @pytest.mark.parametrize(("dtype", "share"), [(torch.float32, 0.1), (torch.float64, 1e-3)])
-def test_it_agrees_with_the_cpu(cls, dtype, share):
+def test_it_agrees_with_the_cpu(cls, dtype, share, compile):
     models = zoo(dtype).to(DEVICE), zoo(dtype)
-    for model in models:
-        run(model, cls(model), range(3))
+    for model, is_compiled in zip(models, (compile, False), strict=True):
+        run(model, at_full_width(cls, model, compile=is_compiled), range(3))
     assert_similar_change(*map(weights, models), share)
 
 
@@ -234,18 +244,21 @@ def test_the_gpus_choices_on_the_cpu(monkeypatch):
 @pytest.mark.parametrize(("dtype", "share"), [(torch.float32, 0.1), (torch.float64, 1e-6)])
 def test_the_refresh_for_a_gpu_gives_the_cpus_steps(cls, dtype, share, monkeypatch):
     expected, model = zoo(dtype), zoo(dtype)
-    run(expected, cls(expected), range(12))
+    run(expected, at_full_width(cls, expected), range(12))
     monkeypatch.setattr(eigenbasis, "HOUSEHOLDER", ())
-    run(model, cls(model), range(12))
+    run(model, at_full_width(cls, model), range(12))
     assert_similar_change(weights(model), weights(expected), share)
 
 
-@pytest.mark.parametrize("cls", [Auto, SOAP])
+@pytest.mark.parametrize(
+    ("make", "most"),
+    [(partial(at_full_width, Auto), 2e-6), (Auto, torch.finfo(torch.float16).eps), (SOAP, 2e-6)],
+)
 @pytest.mark.parametrize("householder", [(), ("cpu",)])
-def test_bases_stay_orthonormal_in_float32(cls, householder, monkeypatch):
+def test_bases_stay_orthonormal_in_float32(make, most, householder, monkeypatch):
     monkeypatch.setattr(eigenbasis, "HOUSEHOLDER", householder)
     layer = torch.nn.Linear(24, 48, bias=False).to(DEVICE)
-    optimizer = cls(layer, 0.05)
+    optimizer = make(layer, lr=0.05)
     optimizer.param_groups[0]["refresh"] = 1
     # Gradients of low rank, whose singular values span six decades and whose directions wander.
     left, right = (torch.randn(n, 6) * torch.logspace(0, -3, 6) for n in (48, 24))
@@ -255,7 +268,7 @@ def test_bases_stay_orthonormal_in_float32(cls, householder, monkeypatch):
         optimizer.step()
     for key in "left_basis_0", "right_basis_0":
         (basis,) = optimizer.state[layer.weight][key].cpu().double()
-        assert (basis.T @ basis - torch.eye(len(basis))).abs().max() < 2e-6
+        assert (basis.T @ basis - torch.eye(len(basis))).abs().max() < most
 
 
 class WithoutDeviceGuard(torch.overrides.TorchFunctionMode):

@@ -115,17 +115,21 @@ class BlockOptimizer(_torch.Optimizer):
     def plan(self) -> Plan:
         """What this optimizer does with each parameter, and why."""
         self._admit()
-        entries, remarks, size = [], {}, 0
+        entries, remarks, size, memory, adamws = [], {}, 0, 0, 0
         for group in self.param_groups:
             options = self.rule.options_type.read(self._defaults.matrix | group)
             rules = [self.rule.for_blocks(has_blocks) for has_blocks in (False, True)]
             shapes = [parts.state_shapes(rule, options) for rule in rules]
-            for entry in map(Entry.from_plain, group["plan"]):
-                found = parts.parts_of(entry, rules[bool(entry.blocks)], options)
+            for p, entry in zip(group["params"], map(Entry.from_plain, group["plan"]), strict=True):
+                found = parts.parts_of(entry, rule := rules[bool(entry.blocks)], options)
                 entries.append(entry)
                 remarks[entry.name] = parts.remark(entry, found, options)
-                size += sum(parts.state_size(x, shapes[bool(entry.blocks)]) for x in found)
-        return Plan(tuple(entries), remarks, size if self.rule.entrywise else None)
+                size += (own := sum(parts.state_size(x, shapes[bool(entry.blocks)]) for x in found))
+                memory += own * parts.bytes_of_a_number(rule, options, p.dtype)
+                adamws += 2 * p.numel() * p.dtype.itemsize
+        if not self.rule.entrywise:  # part of its state lies outside the batches
+            return Plan(tuple(entries), remarks)
+        return Plan(tuple(entries), remarks, size, state_ratio=memory / max(adamws, 1))
 
     @property
     def skipped_steps(self) -> Tensor:
@@ -233,6 +237,7 @@ class BlockOptimizer(_torch.Optimizer):
         if whole := self._consolidated:
             params = [p for group in self.param_groups for p in group["params"]]
             saved["state"] = {k: whole.get(params[k], {}) | x for k, x in saved["state"].items()}
+        saved["state"] = {key: _at_full_width(state) for key, state in saved["state"].items()}
         saved["param_groups"] = groups = [*map(_with_plain_counters, saved["param_groups"])]
         if self._keeping:  # in a group, since torch.distributed.checkpoint drops our own key
             groups[0]["keep"] = self._keeping.saved(self._names())
@@ -344,6 +349,12 @@ class BlockOptimizer(_torch.Optimizer):
         super().__setstate__(
             {"defaults": state["defaults"], "state": tensors, "param_groups": groups}
         )
+
+
+def _at_full_width(state: Mapping[str, Any]) -> dict[str, Any]:
+    """`torch.distributed.checkpoint` loads into these, and must not round an older state."""
+    narrow = (k for k, x in state.items() if isinstance(x, Tensor) and x.element_size() == 2)
+    return {**state, **{key: state[key].float() for key in narrow}}
 
 
 def _with_plain_counters(group: Group) -> Group:

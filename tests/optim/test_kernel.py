@@ -1,5 +1,7 @@
 """Auto's C++ kernel against its plain path."""
 
+from functools import partial
+
 import pytest
 import torch
 from e3nn import o3
@@ -11,7 +13,7 @@ from mlip_muon import Auto
 from mlip_muon.nn.linear import ElementLinear
 from tests.conftest import ROOT
 from tests.optim.reference import Count, set_gradients, weights, zoo
-from tests.optim.trajectories import RECIPES, trajectory
+from tests.optim.trajectories import RECIPES, auto, trajectory
 
 
 def network(dtype):
@@ -23,9 +25,9 @@ def network(dtype):
     return model.update(dict(zip("abcd", layers, strict=True))) or model.to(dtype)
 
 
-def changes(dtype, steps, **options):
+def changes(dtype, steps, make=Auto, **options):
     model = network(dtype)
-    optimizer, start = Auto(model, **options), weights(model)
+    optimizer, start = make(model, **options), weights(model)
     for step in range(steps):
         set_gradients(model, step, 1e3 if step == 8 else 1e-4)
         model.d.weight.grad.view(16, 20, 24)[:, step % 3 :: 3] = 0
@@ -57,23 +59,26 @@ def test_it_keeps_each_recipes_trajectory_through_a_spike_and_a_restart(name):
     assert ((trajectory(name, compile=True) - stored).norm(dim=1) / stored.norm(dim=1)).max() < 1e-5
 
 
-def test_its_bases_stay_orthogonal_on_ill_conditioned_statistics():
+@pytest.mark.parametrize(("recipe", "most"), [(3, 1e-5), (4, 4 * torch.finfo(torch.float16).eps)])
+def test_its_bases_stay_orthogonal_on_ill_conditioned_statistics(recipe, most):
     torch.manual_seed(0)
     layer = nn.Linear(40, 24, bias=False)
-    optimizer, mixing = Auto(layer, compile=True), torch.randn(40, 40)
+    optimizer, mixing = auto(layer, compile=True, recipe=recipe), torch.randn(40, 40)
     for _ in range(3000):
         layer.weight.grad = (torch.randn(24, 40) * torch.logspace(0, -5, 40)) @ mixing
         optimizer.step()
     for side in "left", "right":
         basis = optimizer.state[layer.weight][f"{side}_basis_0"][0].double()
-        assert torch.linalg.matrix_norm(basis.T @ basis - torch.eye(len(basis)), 2) < 1e-5
+        assert torch.linalg.matrix_norm(basis.T @ basis - torch.eye(len(basis)), 2) < most
 
 
-def test_in_float32_it_rounds_no_worse():
+@pytest.mark.parametrize("recipe", [3, 4])
+def test_in_float32_it_rounds_no_worse(recipe):
     """The first step has no basis yet. Later, rounding picks those that no gradient has reached."""
     for steps, least in (1, 1e-4), (14, 0):
-        exact, _ = changes(torch.float64, steps)
-        plain, fused = (changes(torch.float32, steps, compile=x)[0] for x in (False, True))
+        found = partial(changes, steps=steps, make=auto, recipe=recipe)
+        exact, _ = found(torch.float64)
+        plain, fused = (found(torch.float32, compile=x)[0] for x in (False, True))
         assert error(fused, exact) < max(least, 2 * error(plain, exact))
 
 

@@ -172,7 +172,7 @@ def test_what_is_new_learns_as_fast_as_under_tuned_adam(trained, new):
 def test_a_trained_model_has_nothing_new_not_even_a_tiny_layer(trained):
     models = copy.deepcopy(trained), copy.deepcopy(trained)
     for model, make in zip(models, (Auto, without_sharing), strict=True):
-        model[4].weight.data *= 1e-4
+        model.double()[4].weight.data *= 1e-4  # the two store a float32 state differently
         run(model, make(model, pretrained=True), range(3))
     assert_same(*map(weights, models))
 

@@ -121,7 +121,7 @@ class Rule(Generic[RuleOptions]):
         for state in self.blocks.states:
             for old, new in zip(state, self.refreshed(state), strict=True):
                 if new is not old:
-                    old.lerp_(new, is_due)
+                    old.lerp_(new.to(old.dtype), is_due.to(old.dtype))
 
     def refreshed(self, state: Any) -> Any:
         """A batch's state after the work that is done now and then."""

@@ -45,14 +45,15 @@ def describe(found: Iterable[Matrix]) -> str:
 class Plan:
     """The entries of a model's trainable parameters. `print` it for a table.
 
-    An optimizer's own plan also has `remarks` by name, and `Auto`'s the entries of its state
-    and how its `step` is run.
+    An optimizer's own plan also has `remarks` by name, and `Auto`'s how its `step` is run, the
+    entries of its state, and their bytes over those of AdamW's.
     """
 
     entries: tuple[Entry, ...]
     remarks: Mapping[str, str] = field(default_factory=dict, compare=False)
     state_size: int | None = field(default=None, compare=False)
     step: str = field(default="", compare=False)
+    state_ratio: float = field(default=0.0, compare=False)
 
     def __iter__(self) -> Iterator[Entry]:
         return iter(self.entries)
@@ -87,9 +88,9 @@ class Plan:
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         shares = ", ".join(f"{rule} {share:.1%}" for rule, share in self.shares().items())
         lines.append(f"Share of the weights: {shares}")
-        if self.state_size:
-            ratio = self.state_size / (2 * sum(prod(entry.shape) for entry in self))
-            lines.append(f"State: {self.state_size:,} numbers, {ratio:.2f} times AdamW's")
+        if self.state_size and self.state_ratio:
+            memory = f"{self.state_ratio:.2f} times AdamW's memory"
+            lines.append(f"State: {self.state_size:,} numbers, {memory}")
         if self.step:
             lines.append(f"Step: {self.step}")
         return "\n".join(lines)

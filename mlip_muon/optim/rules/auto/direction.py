@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mlip_muon.optim.rules.auto import storage
 from mlip_muon.optim.rules.auto.recipes import Recipe
 from mlip_muon.optim.rules.eigenbasis import TINY, State, rotate, rotate_back
 
@@ -32,7 +33,8 @@ class Direction(NamedTuple):
     momentum_norm: Tensor
 
 
-def direction(grad: Tensor, state: State, given: Coefficients, recipe: Recipe) -> Direction:
+def direction(grad: Tensor, stored: State, given: Coefficients, recipe: Recipe) -> Direction:
+    state = storage.widened(stored, grad.dtype)
     assert state.momentum is not None
     bases, momentum = (state.left_basis, state.right_basis), state.momentum.transpose(1, 2)
     grad = rotate(grad.mul_(given.gain).transpose(1, 2).contiguous(), *bases)
@@ -40,6 +42,7 @@ def direction(grad: Tensor, state: State, given: Coefficients, recipe: Recipe) -
     share = given.momentum_share.transpose(1, 2)
     momentum.lerp_(grad, share)
     update = grad.lerp_(momentum, 1 - share).mul_(_whitening(state, given, recipe))
+    storage.store(state, stored)
     norm = _norms(update)
     peak = update.abs().amax(3).amax(1) if recipe.reach else norm
     return Direction(rotate_back(update, *bases).transpose(1, 2), norm, peak, _norms(momentum))

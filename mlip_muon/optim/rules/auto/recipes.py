@@ -1,7 +1,7 @@
 """Auto's options, and the constants behind them."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -38,6 +38,8 @@ class Recipe(NamedTuple):
     spread: float = 0.3  # of the gradient's log norm, from which the damping rises as its cube
     most_damping: float = 12  # the largest such rise
     first_refreshes: int = 5  # steps
+    settled: int | None = 100  # steps; then, and at four times as many, the refresh period doubles
+    is_narrow: bool = True  # whether the state of float32 matrices is stored in 16 bits
     max_side: int = 256
     tile: int | None = 128  # the side of a tile of a thin block; without it, no block is cut
     reach: float | None = None  # the most that one direction takes, in steps of an average one
@@ -57,7 +59,7 @@ TUNING = Recipe(
     shared=0,
     new_step=0.25,
 )
-RECIPES = {3: (SCRATCH, TUNING)}  # `legacy` adds the older ones
+RECIPES = {4: (SCRATCH, TUNING)}  # `legacy` adds the older ones
 KNOWN = Range(lambda v: v in RECIPES, f"at most {max(RECIPES)}; upgrade mlip-muon for a later one")
 
 
@@ -68,10 +70,16 @@ class AutoOptions(Options):
     pretrained: bool = option(False, FLAG)
     lr_ratio: float = rate(1.0)  # for a trainer whose rates are absolute
     momentum: Tensor = option(0.985, FRACTION, scheduled=True)
-    refresh: int = option(5, COUNT)  # steps between updates of the eigenbases
+    refresh: int = option(5, COUNT)  # steps between updates of the eigenbases, at first
     recipe: int = option(max(RECIPES), KNOWN)
     typical_size: float = option(1.0, POSITIVE)  # of the entries of the model's matrices
 
     @property
     def constants(self) -> Recipe:
         return RECIPES[self.recipe][self.pretrained]
+
+    def period(self, steps: Any) -> Any:
+        """Of the refresh, after so many steps. Annealed steps turn the bases more slowly."""
+        if not (settled := self.constants.settled):
+            return self.refresh
+        return self.refresh * (1 + (steps >= settled)) * (1 + (steps >= 4 * settled))

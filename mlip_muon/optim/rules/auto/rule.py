@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mlip_muon.optim.rules import eigenbasis
-from mlip_muon.optim.rules.auto import elements, kernel, start, step_size
+from mlip_muon.optim.rules.auto import elements, kernel, start, step_size, storage
 from mlip_muon.optim.rules.auto.direction import Coefficients, direction
 from mlip_muon.optim.rules.auto.recipes import AutoOptions
 from mlip_muon.optim.rules.eigenbasis import TINY, State
@@ -57,7 +57,8 @@ class Auto(Rule[AutoOptions]):
         count, matrices, rows, cols = batch.shape
         rotated = range(2, options.constants.max_side + 1) if cls.rotates else range(0)
         momentum = batch.new_zeros(count, rows, matrices, cols).transpose(1, 2)
-        return eigenbasis.init(batch, rotated)._replace(momentum=momentum)
+        state = eigenbasis.init(batch, rotated)._replace(momentum=momentum)
+        return storage.narrowed(state) if cls.rotates and options.constants.is_narrow else state
 
     def mark_new_elements(self, is_new: Sequence[bool]) -> None:
         """In every block of so many elements, before the first step."""
@@ -114,10 +115,12 @@ class Auto(Rule[AutoOptions]):
         history.momentum_norm.copy_(torch.where(active > 0, momentum_norm, history.momentum_norm))
 
     def is_refresh_due(self, steps: Any) -> Any:
-        return (steps < self.recipe.first_refreshes) | (steps % self.options.refresh == 0)
+        return (steps < self.recipe.first_refreshes) | (steps % self.options.period(steps) == 0)
 
     def refreshed(self, state: State) -> State:
-        return eigenbasis.refreshed(state) if state.sides() else state
+        if not state.sides():
+            return state
+        return eigenbasis.refreshed(storage.widened(state, self.scales.dtype))
 
     @classmethod
     def tile(cls, count: int, inputs: int, outputs: int, options: AutoOptions) -> tuple[int, int]:

@@ -13,18 +13,21 @@ from mlip_muon.optim.rules.auto.recipes import AutoOptions, Recipe
 from mlip_muon.optim.rules.rule import Blocks, Step
 
 DEVICES = ("cpu",)
-FILES = "matrices", "block", "update", "refresh"
+FILES = "matrices", "storage", "block", "update", "refresh"
 
 
 @cache
-def _library(dtype: torch.dtype) -> Any:
+def _library(dtype: torch.dtype, is_narrow: bool) -> Any:
     """It is compiled once, and then found in torch's cache."""
     from torch._inductor.codecache import CppCodeCache
 
     source = f"using Real = {'double' if dtype == torch.float64 else 'float'};\n"
     source += f"struct Recipe {{ Real {', '.join(Recipe._fields)}; }};\n"
+    stored = ("struct BFloat16", "struct Float16") if is_narrow else ("Real", "Real")
+    source += "using Statistic = {}; using Basis = {};\n".format(*stored)
     source += "".join(Path(__file__).with_name(f"{x}.cpp").read_text("utf-8") for x in FILES)
-    library = CppCodeCache.load(source, extra_flags=("-ffp-contract=fast",))
+    # With errno, a square root would take one lane at a time.
+    library = CppCodeCache.load(source, extra_flags=("-ffp-contract=fast", "-fno-math-errno"))
     for function, pointers in (library.update, 4), (library.refresh, 1):
         function.argtypes = [ctypes.c_void_p, *[ctypes.c_int64] * 2, *[ctypes.c_void_p] * pointers]
     return library
@@ -44,7 +47,8 @@ class Kernel:
         neighbours: Tensor | None,
         options: AutoOptions,
     ) -> None:
-        self._library, self._momentum = _library(numbers[0].dtype), options.momentum
+        is_narrow = blocks.states[0].momentum.dtype != numbers[0].dtype
+        self._library, self._momentum = _library(numbers[0].dtype, is_narrow), options.momentum
         constants = [x or 0 for x in options.constants]
         self._recipe = torch.tensor(constants, dtype=numbers[0].dtype, device="cpu")
         self._pieces, table = [], []

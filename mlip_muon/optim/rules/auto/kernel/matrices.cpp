@@ -5,6 +5,7 @@
 #include <cstring>
 #include <limits>
 #include <numeric>
+#include <type_traits>
 #include <vector>
 
 #ifdef __AVX512F__
@@ -22,6 +23,8 @@ using Lanes = Vector<LANES>::type;
 template <class T> inline T read(const Real* at, T) { T x; std::memcpy(&x, at, sizeof x); return x; }
 template <class T> inline void write(Real* at, T x) { std::memcpy(at, &x, sizeof x); }
 template <class T> inline T larger(T a, T b) { return a > b ? a : b; }
+inline Real square_root(Real x) { return std::sqrt(x); }
+inline Lanes square_root(Lanes x) { for (int k = 0; k < LANES; k++) x[k] = std::sqrt(x[k]); return x; }
 inline Index whole_lanes(Index n) { return (n + LANES - 1) / LANES * LANES; }
 
 // f(index, zero) on whole vectors, and then on the entries that are left.
@@ -60,7 +63,7 @@ struct View {
 
 // Rows that lie a power of two apart would push each other out of the cache.
 View scratch(int slot, Index rows, Index cols) {
-  thread_local std::vector<Lanes> slots[6];
+  thread_local std::vector<Lanes> slots[12];
   const Index down = whole_lanes(cols) + (whole_lanes(cols) % 128 ? 0 : 2 * LANES);
   if (Index(slots[slot].size()) * LANES < rows * down) slots[slot].resize(rows * down / LANES);
   return {(Real*)slots[slot].data(), down};
@@ -101,8 +104,12 @@ inline void transpose_eight(View from, View to) {
   }
 }
 
-void scale(Index rows, Index cols, View from, Real factor, View to) {
-  for (Index i = 0; i < rows; i++) each(cols, [=](Index j, auto t) { write(to[i] + j, factor * read(from[i] + j, t)); });
+inline void scale(Index cols, const Real* from, Real factor, Real* to) {
+  each(cols, [=](Index j, auto t) { write(to + j, factor * read(from + j, t)); });
+}
+
+void scale(Index rows, Index cols, const View& from, Real factor, const View& to) {
+  for (Index i = 0; i < rows; i++) scale(cols, from[i], factor, to[i]);
 }
 
 View copy(Index rows, Index cols, View from, View to) {

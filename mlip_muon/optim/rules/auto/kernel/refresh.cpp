@@ -45,7 +45,7 @@ void orthonormalize(View a, View q, Index n) {
       each(length, [=, &squares](Index j, auto t) { t = read(v.data + j, t); squares.add(t * t); });
       const Real norm = std::sqrt(squares.sum()), lead = std::abs(a[k][k]);
       a[k][k] += std::copysign(norm, a[k][k]);
-      scale(1, length, v, norm > 0 ? 1 / std::sqrt(norm * (norm + lead)) : 0, v);
+      scale(length, v.data, norm > 0 ? 1 / std::sqrt(norm * (norm + lead)) : 0, v.data);
       reflect(v.from(1), stop - k - 1, v.data, length);
       q[k][k] = 1;
     }
@@ -71,13 +71,12 @@ bool is_askew(View basis, Index size, Index n) {
   }
   Product{v.from(2), basis, v.from(1), 1, size, n}();
   const Real squares = std::inner_product(v[1], v[1] + n, v[1], Real(0));
-  return std::sqrt(squares / n) > 16 * std::numeric_limits<Real>::epsilon();
+  return std::sqrt(squares / n) > (sizeof(Basis) == 2 ? 0x1p-10 : 16 * std::numeric_limits<Real>::epsilon());
 }
 
-// The next basis of one side. The other side's axes, of V and of the momentum, are `other` long.
-void refresh_side(View covariance, View basis, View exp_avg_sq, View momentum, Index other, Index elements, bool is_left) {
-  const Index size = basis.down;
-  Index n = size;  // padding, and directions that no gradient has reached, come last and stay
+// The next basis of one side. The other side is `other` long, and the momentum's is `many`.
+void refresh_side(View covariance, View basis, View exp_avg_sq, View momentum, Index size, Index other, Index many, bool is_left) {
+  Index n = size;  // directions that no gradient has reached come last and stay
   while (n && !covariance[n - 1][n - 1]) n--;
   if (!n) return;
   std::vector<Real> values(n), line(n);
@@ -96,7 +95,7 @@ void refresh_side(View covariance, View basis, View exp_avg_sq, View momentum, I
 
   const View a = zeros(0, n, n), qt = zeros(1, n, n);
   for (Index i = 0; i < n; i++) {
-    scale(1, n, covariance.from(order[i]), 1 / (values[order[0]] + TINY), a.from(i));
+    scale(n, covariance[order[i]], 1 / (values[order[0]] + TINY), a[i]);
     a[i][order[i]] += SHIFT;
   }
   orthonormalize(a, qt, n);
@@ -105,7 +104,6 @@ void refresh_side(View covariance, View basis, View exp_avg_sq, View momentum, I
   copy(size, n, Product{basis, q, x, size, n, n}(), basis);
   if (is_askew(x, size, n))
     Product{x, Product{x.T(), x, scratch(3, n, n), n, size, n, 1, 0, true}(), basis, size, n, n, -0.5, 1.5}();
-  const Index many = other * elements;
   if (is_left) copy(n, many, Product{qt, momentum, scratch(4, n, many), n, n, many}(), momentum);
   else copy(many, n, Product{momentum, q, scratch(4, many, n), many, n, n}(), momentum);
 }
@@ -115,7 +113,13 @@ extern "C" void refresh(const Block* blocks, Index count, Index threads, const R
 #pragma omp parallel for num_threads(threads) schedule(dynamic)
   for (Index k = 0; k < count; k++) {
     const Block& x = blocks[k];
-    if (x.left_basis) refresh_side(x.L(), x.P(), x.V(), x.M(0), x.padded_cols, x.elements, true);
-    if (x.right_basis) refresh_side(x.R(), x.Q(), x.V(), {x.momentum, x.padded_cols}, x.rows, x.elements, false);
+    if (!x.left_basis && !x.right_basis) continue;
+    const Wide state(x);
+    const Index rows = x.rows, cols = x.cols;
+    const View momentum = x.M().widened({scratch(11, 1, rows * x.elements * cols).data, cols});
+    const View by_row = {momentum.data, x.elements * cols};
+    if (x.left_basis) refresh_side(state.L, state.P, state.V, by_row, rows, cols, x.elements * cols, true);
+    if (x.right_basis) refresh_side(state.R, state.Q, state.V, momentum, cols, rows, x.elements * rows, false);
+    state.store_statistics(x), x.P().store(state.P), x.Q().store(state.Q), x.M().store(momentum);
   }
 }

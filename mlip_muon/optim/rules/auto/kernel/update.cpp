@@ -45,18 +45,19 @@ bool agrees(const Block& x, const Present& p, const Recipe& recipe) {
 
 // From the sums of V along the other axis to the weights that whiten this one.
 void whitening_weights(Real* sums, Index n) {
-  const Real peak = *std::max_element(sums, sums + n) + TINY;
-  for (Index j = 0; j < n; j++) sums[j] = 1 / std::sqrt(sums[j] / peak + Real(1e-6));
+  Totals totals;
+  each(n, [=, &totals](Index j, auto t) { totals.add(read(sums + j, t)); });
+  each(n, [=, peak = totals.peak() + TINY](Index j, auto t) { write(sums + j, 1 / square_root(read(sums + j, t) / peak + Real(1e-6))); });
 }
 
 // `grads` has the rotated gradients of the elements that are present, one under the other.
-void observe(const Block& x, View grads, Index present, Real share) {
+void observe(const Block& x, const Wide& state, View grads, Index present, Real share) {
   const Index rows = x.rows, cols = x.cols;
   const View sums = zeros(4, 2, cols);
   Real *by_row = sums[0], *by_col = sums[1];
   for (Index i = 0; i < rows; i++) {
     Totals totals;
-    Real* own = x.V()[i];
+    Real* own = state.V[i];
     each(cols, [=, &totals, mean = Real(1) / present](Index j, auto squares) {
       for (Index e = 0; e < present; e++) { auto g = read(grads[e * rows + i] + j, squares); squares += g * g; }
       auto v = read(own + j, squares);
@@ -71,35 +72,36 @@ void observe(const Block& x, View grads, Index present, Real share) {
     const View z = scratch(1, present * cols, rows);
     for (Index e = 0; e < present; e++) {
       const View own = copy(cols, rows, grads.from(e * rows).T(), z.from(e * cols));
-      for (Index j = 0; j < cols; j++) scale(1, rows, own.from(j), by_col[j], own.from(j));
+      for (Index j = 0; j < cols; j++) scale(rows, own[j], by_col[j], own[j]);
     }
-    Product{z.T(), z, x.L(), rows, present * cols, rows, share / present, 1 - share, true}();
+    Product{z.T(), z, state.L, rows, present * cols, rows, share / present, 1 - share, true}();
   }
   if (x.right_basis) {
     whitening_weights(by_row, rows);
     const View z = scratch(1, present * rows, cols);
-    for (Index i = 0; i < present * rows; i++) scale(1, cols, grads.from(i), by_row[i % rows], z.from(i));
-    Product{z.T(), z, x.R(), cols, present * rows, cols, share / present, 1 - share, present * rows > 8}();
+    for (Index e = 0; e < present; e++)
+      for (Index i = 0; i < rows; i++) scale(cols, grads[e * rows + i], by_row[i], z[e * rows + i]);
+    Product{z.T(), z, state.R, cols, present * rows, cols, share / present, 1 - share, present * rows > 8}();
   }
 }
 
-View whitening(const Block& x, Real damping, const Recipe& recipe) {
+View whitening(const Block& x, View exp_avg_sq, Real damping, const Recipe& recipe) {
   const Index cols = whole_lanes(x.cols);
   const View factors = {scratch(2, 1, x.rows * cols).data, cols};
   Lanes *first = (Lanes*)factors[0], *last = (Lanes*)factors[x.rows];
   for (Index i = 1; i <= x.rows; i++) write(factors[i] - LANES, Lanes{});
-  copy(x.rows, x.cols, x.V(), factors);
+  copy(x.rows, x.cols, exp_avg_sq, factors);
   Totals totals;
   for (Lanes* at = first; at < last; at++) totals.add(*at);
   const Real floor = damping * std::max(std::sqrt(totals.peak()), Real(1e-12));
-  for (Real* at = factors[0]; at < factors[x.rows]; at++) *at = std::sqrt(*at) + floor;
+  for (Lanes* at = first; at < last; at++) *at = square_root(*at) + floor;
   powers(first, last, -2 * recipe.power);
   return factors;
 }
 
 // A rotated gradient becomes Nesterov's momentum, whitened.
 void whitened_momentum(const Block& x, Present& p, View grad, View factors) {
-  const View momentum = x.M(p.e);
+  const View momentum = x.M(p.e).widened(11);
   Totals of_update, of_momentum;
   for (Index i = 0; i < x.rows; i++)
     each(x.cols, [=, &of_update, &of_momentum, share = 1 - p.beta1](Index j, auto t) {
@@ -108,6 +110,7 @@ void whitened_momentum(const Block& x, Present& p, View grad, View factors) {
       write(grad[i] + j, g = (m + share * (g - m)) * read(factors[i] + j, t));
       of_update.add(g * g), of_momentum.add(m * m);
     });
+  x.M(p.e).store(momentum);
   p.length = std::sqrt(of_update.sum()), p.peak = std::sqrt(of_update.peak());
   p.momentum_norm = std::sqrt(of_momentum.sum());
 }
@@ -146,7 +149,12 @@ void update_block(const Block& x, Real* vector, Real rate, Real momentum, const 
     if (squares.sum() > 0) present.push_back({e, std::sqrt(squares.sum())});
   }
   const Index count = present.size(), tall = count * rows;
+  if (!count) {  // a gradient whose squares vanish need not be zero
+    for (Index e = 0; e < x.elements; e++) x.scatter(zeros(0, rows, cols), e, vector);
+    return;
+  }
 
+  const Wide state(x);
   for (const Present& p : present) restart(x, p.e, recipe), x.steps[p.e]++;
   const Real root = sharing(x, count, recipe), longest = root ? std::pow(momentum, root) : momentum;
   for (Index n = 0; n < count; n++) {
@@ -154,31 +162,30 @@ void update_block(const Block& x, Real* vector, Real rate, Real momentum, const 
     clip(x, p, recipe);
     p.beta1 = std::min(x.steps[p.e] / (x.steps[p.e] + recipe.momentum_warmup), longest);
     const Real gain = p.clipped / (p.norm + TINY);
-    if (x.left_basis) Product{x.P().T(), grads.from(n * rows), spare.from(n * rows), rows, rows, cols, gain}();
+    if (x.left_basis) Product{state.P.T(), grads.from(n * rows), spare.from(n * rows), rows, rows, cols, gain}();
     else scale(rows, cols, grads.from(n * rows), gain, spare.from(n * rows));
   }
   std::swap(grads, spare);
-  if (count) {
-    if (x.right_basis) Product{grads, x.Q(), spare, tall, cols, cols}(), std::swap(grads, spare);
-    observe(x, grads, count, 1 / std::min(*std::max_element(x.steps, x.steps + x.elements), recipe.memory));
-    const View factors = whitening(x, damping(x, present, recipe), recipe);
-    for (Index n = 0; n < count; n++) whitened_momentum(x, present[n], grads.from(n * rows), factors);
-    if (x.right_basis) {
-      const View back = copy(cols, cols, x.Q().T(), scratch(1, cols, cols));
-      Product{grads, back, spare, tall, cols, cols}(), std::swap(grads, spare);
-    }
+  if (x.right_basis) Product{grads, state.Q, spare, tall, cols, cols}(), std::swap(grads, spare);
+  observe(x, state, grads, count, 1 / std::min(*std::max_element(x.steps, x.steps + x.elements), recipe.memory));
+  state.store_statistics(x);
+  const View factors = whitening(x, state.V, damping(x, present, recipe), recipe);
+  for (Index n = 0; n < count; n++) whitened_momentum(x, present[n], grads.from(n * rows), factors);
+  if (x.right_basis) {
+    const View back = copy(cols, cols, state.Q.T(), scratch(1, cols, cols));
+    Product{grads, back, spare, tall, cols, cols}(), std::swap(grads, spare);
   }
   for (Index n = 0; n < count; n++) {
     const Present& p = present[n];
     const Real length = recipe.reach ? std::max(p.length, p.peak * x.scale[p.e] / recipe.reach) : p.length;
     const Real factor = share_of_size(x, p.e, rate, recipe) * x.size[p.e] * x.scale[p.e] / std::max(length, Real(1e-20));
-    if (x.left_basis) Product{x.P(), grads.from(n * rows), spare.from(n * rows), rows, rows, cols, factor}();
+    if (x.left_basis) Product{state.P, grads.from(n * rows), spare.from(n * rows), rows, rows, cols, factor}();
     else scale(rows, cols, grads.from(n * rows), factor, spare.from(n * rows));
     x.streak[p.e] = agrees(x, p, recipe) && p.ratio > recipe.jump ? x.streak[p.e] + 1 : 0;
     x.momentum_norm[p.e] = p.momentum_norm;
   }
 
-  if (x.elements == 1 && count) return x.scatter(spare, 0, vector);
+  if (x.elements == 1) return x.scatter(spare, 0, vector);
   add_shared_step(x, present, root, recipe, spare, grads);
   for (Index e = 0; e < x.elements; e++) x.scatter(grads.from(e * rows), e, vector);
 }
