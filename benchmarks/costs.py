@@ -11,7 +11,24 @@ from torch import Tensor
 from torch.autograd import DeviceType
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from mlip_muon import Auto
+from mlip_muon.optim.rules.auto.recipes import AutoOptions
+
+LATE = 1001  # steps; `Auto` then refreshes as it does for the rest of a run
+PERIOD = AutoOptions().period(LATE)
 PRODUCTS = (torch.ops.aten.bmm.default, torch.ops.aten.baddbmm.default)
+
+
+def settle(optimizer: torch.optim.Optimizer) -> int:
+    """Step past the first refreshes, which are more frequent, and return their later period."""
+    period = optimizer.param_groups[0].get("refresh", 1)
+    for _ in range(period + 1):
+        optimizer.step()
+    if not isinstance(optimizer, Auto):
+        return period
+    for group in optimizer.param_groups:
+        group["calls"] = LATE
+    return PERIOD
 
 
 def _does_work(name: str) -> bool:
@@ -66,17 +83,15 @@ class Floor:
     """
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        self.period = optimizer.param_groups[0].get("refresh", 1)
-        for _ in range(self.period):  # the first steps refresh more often
-            optimizer.step()
+        self.period = settle(optimizer)
         with _Products() as seen:
             for _ in range(self.period):
                 optimizer.step()
         self._products = seen.calls
         params = [p for group in optimizer.param_groups for p in group["params"]]
-        state = sum(x.numel() for p in params for x in optimizer.state[p].values())
+        state = sum(x.nbytes for p in params for x in optimizer.state[p].values())
         self._weights, self._grads = torch.randn(2, sum(p.numel() for p in params)).to(params[0])
-        self._state = torch.randn(state).to(params[0])
+        self._state = torch.randn(state // params[0].itemsize).to(params[0])
         self.flops = sum(2 * a.numel() * b.shape[2] for a, b, _ in seen.calls) / self.period
         self.bytes = 3 * self._weights.nbytes + 2 * self._state.nbytes
         self.run = self._run

@@ -15,12 +15,10 @@ from benchmarks.step import CONTENDERS, SOAPS, with_gradient
 from benchmarks.timing import interleaved, print_row, set_up
 from mlip_muon import Auto
 from mlip_muon.data import make_graph
-from mlip_muon.optim.rules.auto.recipes import AutoOptions
 from mlip_muon.optim.structure.blocks import matrices
 from mlip_muon.optim.structure.plan import Plan
 from mlip_muon.potential import ModelConfig, Potential
 
-PERIOD = AutoOptions.refresh
 Step = Callable[[], object]
 
 
@@ -47,10 +45,10 @@ def peer_step(name: str, model: Potential, plan: Plan) -> Step:
     return CONTENDERS[name]([{"params": params, "use_muon": True}, rest])[0].step
 
 
-def shared_step(model: Potential, processes: int) -> Step:
-    """The work of the process that has the largest tile, in a group that moves no data."""
+def shared(model: Potential, processes: int) -> Auto:
+    """The optimizer of the process that has the largest tile, in a group that moves no data."""
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=processes)
-    return Auto(with_gradients(model), 1e-4, process_group=dist.group.WORLD).step
+    return Auto(with_gradients(model), 1e-4, process_group=dist.group.WORLD)
 
 
 def main() -> None:
@@ -71,20 +69,25 @@ def main() -> None:
     with FlopCounterMode(display=False) as counter:
         training()
     print(f"{sum(p.numel() for p in model.parameters()):,} weights")
-    print(str(optimizer.plan).splitlines()[-1])
+    print(str(optimizer.plan).splitlines()[-2])
     print(f"A step has {floor.flops / 1e9:.1f} GFLOP of products, and {floor.bytes / 1e6:.0f} MB.")
     print(f"Training has {counter.get_total_flops() / atoms / 1e9:.2f} GFLOP for each atom.")
 
-    steps = {"auto": optimizer.step}
-    steps[f"auto, one of {options.processes}"] = shared_step(model, options.processes)
-    steps["adamw"] = torch.optim.AdamW(with_gradients(model).parameters(), fused=True).step
-    for step in [*steps.values()] * PERIOD:
-        step()
+    optimizers = {
+        "auto": optimizer,
+        "auto-compiled": Auto(with_gradients(model), 1e-4, compile=True),
+        f"auto, one of {options.processes}": shared(model, options.processes),
+        "adamw": torch.optim.AdamW(with_gradients(model).parameters(), fused=True),
+    }
+    for each in optimizers.values():
+        costs.settle(each)
+    steps = {name: each.step for name, each in optimizers.items()}
     for name in options.peers:
         steps[name] = peer_step(name, model, optimizer.plan)
         steps[name]()  # it finds its first bases in another way
     once = {"floor": floor.run, f"training on {atoms} atoms": training}
-    timings = interleaved(steps | once, options.rounds, lambda name: 1 if name in once else PERIOD)
+    calls = dict.fromkeys(steps, costs.PERIOD) | dict.fromkeys(once, 1)
+    timings = interleaved(steps | once, options.rounds, calls.__getitem__)
     dist.destroy_process_group()
     timings["floor"] = timings["floor"].over(floor.period)
     print_row("step", "ms")

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from benchmarks import costs, peers
 from benchmarks.timing import interleaved, print_row, seconds, set_up
 from mlip_muon import SOAP, Auto, Muon
-from mlip_muon.optim.rules.auto.recipes import AutoOptions
 from mlip_muon.optim.rules.newton_schulz import has_native_bfloat16
 from mlip_muon.optim.structure.blocks import matrices
 
@@ -92,14 +91,14 @@ def deepmd_muon(groups: Groups) -> list[Any]:
 def heavyball_soap(groups: Groups) -> list[Any]:
     import heavyball
 
-    make = partial(heavyball.SOAP, consume_grad=False, precondition_frequency=AutoOptions.refresh)
+    make = partial(heavyball.SOAP, consume_grad=False, precondition_frequency=costs.PERIOD)
     return list(map(peers.uncompiled, on_matrices(make, groups)))
 
 
 def pytorch_optimizer_soap(groups: Groups) -> list[Any]:
     import pytorch_optimizer
 
-    make = partial(pytorch_optimizer.SOAP, precondition_frequency=AutoOptions.refresh)
+    make = partial(pytorch_optimizer.SOAP, precondition_frequency=costs.PERIOD)
     return on_matrices(make, groups)
 
 
@@ -141,10 +140,8 @@ def measure(model: str, options: argparse.Namespace) -> dict[str, float]:
         optimizers = CONTENDERS[name](fresh())
         steps[name] = step = lambda all=optimizers: [optimizer.step() for optimizer in all]
         first = seconds(step)
-        calls[name] = optimizers[0].param_groups[0].get("refresh", 1)  # a whole period
-        calls[name] = AutoOptions.refresh if name.endswith("-soap") else calls[name]
-        for _ in range(calls[name]):
-            step()
+        period = costs.settle(optimizers[0])
+        calls[name] = costs.PERIOD if name.endswith("-soap") else period
         kernels, peak = costs.kernels_and_peak(step, device.type == "cuda")
         params = [p for o in optimizers for g in o.param_groups for p in g["params"]]
         notes[name] = (

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from ase import Atoms
 
-from benchmarks import peers
+from benchmarks import costs, peers
 from benchmarks.timing import interleaved, print_row, seconds, set_up
 from mlip_muon import Auto
 from mlip_muon.data import Dataset, statistics
@@ -21,14 +21,14 @@ from mlip_muon.training.loop import Trainer, make_optimizer
 from mlip_muon.training.objective import Objective
 from scripts import make_demo_data
 
-BATCHES = 10  # whole periods of the refreshes
+BATCHES = costs.PERIOD  # whole periods of the refreshes
 Step = Callable[[], object]
 
 
 def ours(
     dataset: Dataset, batches: list[np.ndarray], config: TrainConfig, device: torch.device
-) -> tuple[Step, Step]:
-    """The trainer's whole step, with loading and weight averaging, and its optimizer's part."""
+) -> tuple[Step, torch.optim.Optimizer]:
+    """The trainer's whole step, with loading and weight averaging, and its optimizer."""
     model = Potential(config.model, *statistics(dataset)).to(device)
     if config.compile and device.type == "cpu":
         model.fuse()
@@ -37,12 +37,12 @@ def ours(
         Objective(model, config.compile), optimizer, dataset, batches[0], config, Team(device)
     )
     upcoming = cycle(batches)
-    return lambda: trainer.step(next(upcoming)), optimizer.step
+    return lambda: trainer.step(next(upcoming)), optimizer
 
 
 def nequip(
     frames: list[Atoms], batches: list[np.ndarray], config: TrainConfig, device: torch.device
-) -> tuple[Step, Step]:
+) -> tuple[Step, torch.optim.Optimizer]:
     """NequIP at its quickest: batches ready on the device, and no Lightning."""
     elements = sorted({int(z) for atoms in frames for z in atoms.numbers})
     mode = "compile" if config.compile else "eager"
@@ -63,7 +63,7 @@ def nequip(
         sum((out[key] - batch[key]).abs().mean() for key in keys).backward()
         optimizer.step()
 
-    return step, optimizer.step
+    return step, optimizer
 
 
 def main() -> None:
@@ -103,8 +103,10 @@ def main() -> None:
     first = {
         name: seconds(step, len(batches)) * len(batches) for name, (step, _) in contenders.items()
     }
+    for _, optimizer in contenders.values():
+        costs.settle(optimizer)
     timed = {name: step for name, (step, _) in contenders.items()}
-    timed |= {f"{name} alone": part for name, (_, part) in contenders.items()}
+    timed |= {f"{name} alone": x.step for name, (_, x) in contenders.items()}
     timed["loading"] = lambda: dataset.batch(batches[0])
     timings = interleaved(timed, options.rounds, lambda name: len(batches))
 
