@@ -58,6 +58,7 @@ def main() -> None:
     parser.add_argument("--peers", nargs="*", choices=SOAPS, default=list(SOAPS))
     parser.add_argument("--cells", type=int, default=2, help="Along each side of the copper.")
     parser.add_argument("--processes", type=int, default=64)
+    parser.add_argument("--compile", action="store_true", help="Also time Auto(compile=True).")
     parser.add_argument("--rounds", type=int, default=3)
     options = set_up(parser)
     config = ModelConfig(layers=4, width=options.width, radial_width=64)
@@ -75,10 +76,11 @@ def main() -> None:
 
     optimizers = {
         "auto": optimizer,
-        "auto-compiled": Auto(with_gradients(model), 1e-4, compile=True),
         f"auto, one of {options.processes}": shared(model, options.processes),
         "adamw": torch.optim.AdamW(with_gradients(model).parameters(), fused=True),
     }
+    if options.compile:
+        optimizers["auto-compiled"] = Auto(with_gradients(model), 1e-4, compile=True)
     for each in optimizers.values():
         costs.settle(each)
     steps = {name: each.step for name, each in optimizers.items()}
