@@ -90,7 +90,7 @@ class Stepper:
         if self._compiled:
             # A code object of its own, or all optimizers would share one limit on recompiling.
             function = FunctionType(_update.__code__.replace(), _update.__globals__)
-            # One launch then serves all batches, where their kernels do not wait for each other.
+            # Kernels that do not wait for each other, as those of two batches, share a launch.
             options: Any = {"combo_kernels": self.device.type == "cuda"}
             self._update = torch.compile(function, fullgraph=True, dynamic=False, options=options)
 

@@ -1,4 +1,4 @@
-"""The recipes of `Auto` that only stored states still name. Each is told from the next one."""
+"""The older recipes of `Auto`, each as its differences from the next."""
 
 from mlip_muon.optim.rules.auto.recipes import RECIPES
 
