@@ -51,8 +51,12 @@ template <class T> struct Stored {
       each(cols, [from = data + i * down, at = to[i]](Index j, auto t) { convert<sizeof t / sizeof(Real)>(from + j, at + j); });
     return to;
   }
-  View widened(int slot) const { return data ? widened(scratch(slot, rows, cols)) : View{}; }
+  View widened(int slot) const {
+    if constexpr (std::is_same_v<T, Real>) return {data, down};  // to be worked on in place
+    else return data ? widened(scratch(slot, rows, cols)) : View{};
+  }
   void store(View from) const {
+    if ((void*)from.data == data) return;
     for (Index i = 0; data && i < rows; i++)
       each(cols, [at = from[i], to = data + i * down](Index j, auto t) { convert<sizeof t / sizeof(Real)>(at + j, to + j); });
   }
