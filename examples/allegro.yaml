@@ -1,6 +1,6 @@
 # With your data as frames.xyz in the working directory:
 #   nequip-train -cp "$PWD/examples" -cn allegro
-# The optimizer section is all that concerns mlip-muon.
+# The optimizer section and the last callback are all that concern mlip-muon.
 run: [train]
 elements: [C, H, O]
 cutoff: 4.0
@@ -29,6 +29,7 @@ trainer:
     - _target_: lightning.pytorch.callbacks.ModelCheckpoint
       dirpath: ${hydra:runtime.output_dir}
       save_last: true
+    - _target_: mlip_muon.nequip.FitOffsets
 
 training_module:
   _target_: nequip.train.EMALightningModule

@@ -9,6 +9,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 
 from mlip_muon.optim import Auto
+from mlip_muon.trainers.keeping import start_options
 
 __all__ = ["MLIPTrainEvalUnit"]
 
@@ -23,10 +24,9 @@ def MLIPTrainEvalUnit(
         def _execute_load_state(self, checkpoint_location: str) -> None:
             self.load_state_dict(read_checkpoint(checkpoint_location, self.state_dict()))
 
-    if optimizer_fn.func is Auto and getattr(model, "finetune_model_full_config", None):
-        optimizer_fn = partial(
-            optimizer_fn, pretrained=optimizer_fn.keywords.get("pretrained", True)
-        )
+    if optimizer_fn.func is Auto:
+        is_trained = bool(getattr(model, "finetune_model_full_config", None))
+        optimizer_fn = partial(optimizer_fn, **start_options(is_trained) | optimizer_fn.keywords)
     # With no `weight_decay` among its keywords, fairchem leaves the groups to us.
     make = partial(lambda params: optimizer_fn(model))
     return Unit(job_config, model, make, *rest, **options)

@@ -4,63 +4,63 @@
 """
 
 import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import torch
 import torch.distributed as dist
-from ase import Atoms
-from torch import Tensor, nn
+from torch import nn
 
 from mlip_muon.errors import InputError
 from mlip_muon.optim import Auto, param_groups
-from mlip_muon.sensitivity.memory import remember
-from mlip_muon.sensitivity.probes import Forces
-from mlip_muon.trainers.keeping import drift_line, in_training_mode
+from mlip_muon.trainers.frames import Frames
+from mlip_muon.trainers.keeping import drift_line, remember_once, start_options
 from mlip_muon.trainers.launcher import NOT_DISTRIBUTED, Launcher
+from mlip_muon.trainers.offsets import fit_offsets
+from mlip_muon.trainers.processes import is_first_process
+from mlip_muon.trainers.report import Report
+from mlip_muon.trainers.sevennet_model import compare, forces_of, trained_elements
+
+__all__ = ["forces_of", "main"]
 
 LAUNCHER = Launcher("mlip-muon-sevenn", "sevenn", "0.13.0")
 ADAM_LR = 1e-3  # what SevenNet's schedule starts from if the input names no rate
 
 
-def forces_of(model: Any) -> Forces:
-    """`forces(atoms)` of a SevenNet model."""
-    from sevenn.atom_graph_data import AtomGraphData
-    from sevenn.train.dataload import unlabeled_atoms_to_graph
-
-    if model.modal_map:
-        raise InputError(
-            "this SevenNet has several modalities, and it is open which one to keep. Write a "
-            "forces(atoms) that chooses one, for remember."
-        )
-
-    def forces(atoms: Atoms) -> Tensor:
-        graph = AtomGraphData.from_numpy_dict(unlabeled_atoms_to_graph(atoms, model.cutoff))
-        takes_batches = model.is_batch_data
-        model.set_is_batch_data(False)
-        try:
-            with in_training_mode(model):
-                return model(graph.to(next(model.parameters()).device))["inferred_force"]
-        finally:
-            model.set_is_batch_data(takes_batches)
-
-    return forces
-
-
 def _optimizer(model: nn.Module, config: dict[str, Any], shares: bool) -> Auto:
     """The schedule keeps its own rates. The multiplier is the current one over the peak."""
-    options = config["optim_param"]
-    lr = options.get("lr", ADAM_LR)
-    warms_up = config["scheduler"].lower() == "cosineannealingwarmuplr"
-    peak = config["scheduler_param"].get("max_lr", 0.1) if warms_up else lr
+    options, schedule = config["optim_param"], config["scheduler_param"]
+    lr = peak = float(options.get("lr", ADAM_LR))
+    match config["scheduler"].lower():  # the defaults are these schedules' own
+        case "cosineannealingwarmuplr":
+            lr = peak = schedule.get("max_lr", 0.1)
+        case "linearlr":
+            peak *= max(schedule.get("start_factor", 1 / 3), schedule.get("end_factor", 1))
     if not peak > 0:
         raise ValueError(f"the peak rate is {peak}. Give a positive one.")
     return Auto(
-        param_groups(model, *[{"lr_ratio": 1 / peak}] * 2),
-        peak,  # a warm-up sets its own rates
+        param_groups(model, *[{"lr": lr, "lr_ratio": 1 / peak}] * 2),
         weight_decay=options.get("weight_decay", 0.0),
-        pretrained=bool(config["continue"]["checkpoint"]),
         process_group="world" if shares else None,
+        **start_options(bool(config["continue"]["checkpoint"])),
     )
+
+
+def _unwrapped(trainer: Any) -> Any:
+    return getattr(trainer.model, "module", trainer.model)
+
+
+def _with_a_shift_for_each_element(read: Any, config: dict[str, Any]) -> Any:
+    """By default a SevenNet has one shift for all. A stored optimizer has its state for that."""
+    (weights, optimizer, _), _ = found = read(config)
+    for name in ("shift", "scale") if optimizer is None else ():
+        if (stored := weights[key := f"rescale_atomic_energy.{name}"]).shape == (1,):
+            weights[key] = stored.repeat(len(config["_type_map"]))
+            config[name] = weights[key].tolist()
+    return found
 
 
 def _restore(
@@ -74,6 +74,10 @@ def _restore(
         restore(trainer, weights, optimizer, scheduler, strict)
     except ValueError as error:
         raise LAUNCHER.refusal(f"cannot continue this checkpoint. {error} {remedy}") from None
+    # A warm-up sets absolute rates, and the schedule or the optimizer may be of another input.
+    if peak := getattr(trainer.scheduler, "base_max_lr", None):
+        for group in trainer.optimizer.param_groups:
+            group["lr_ratio"] = 1 / peak
     trainer.optimizer.consolidate_state_dict()  # under reset_epoch, it is saved before any step
 
 
@@ -82,9 +86,9 @@ def _restore_and_remember(
 ) -> None:
     """The weights come first. An optimizer's state then brings its own memory."""
     _restore(restore, trainer, weights, None, None, strict)
-    model = getattr(trainer.model, "module", trainer.model)
+    model = _unwrapped(trainer)
     try:
-        trainer.optimizer.keep = remember(trainer.model, forces_of(model))
+        trainer.optimizer.keep = remember_once(model, forces_of(model), trained_elements(model))
     except InputError as error:
         raise LAUNCHER.refusal(str(error)) from None
     _restore(restore, trainer, None, optimizer, scheduler, strict)
@@ -96,6 +100,69 @@ def _end_of_epoch(step: Any, trainer: Any, *arguments: Any) -> None:
     trainer.optimizer.consolidate_state_dict()
     if trainer.optimizer.keep and trainer.rank == 0:
         LAUNCHER.say(drift_line(trainer.optimizer.keep))
+
+
+def _around_epochs(
+    train: Callable[[], Any],
+    trainer: Any,
+    config: dict[str, Any],
+    loaders: dict[str, Any],
+    epochs: range,
+    folder: Path,
+) -> None:
+    """Fit the offsets, train, and report on the checkpoint that the user should take."""
+    model, start = _unwrapped(trainer), config["continue"]
+    if not epochs:
+        LAUNCHER.say(
+            f"epoch {epochs.start - 1} is reached already, so nothing is trained. To go on, raise "
+            "epoch, or set reset_epoch to True under continue."
+        )
+        return
+    frames = {k: Frames(x.dataset, x.collate_fn, x.batch_size, compare) for k, x in loaders.items()}
+    lines = []
+    if start["checkpoint"]:
+        shifts, is_resumed = model.rescale_atomic_energy.shift, not start["reset_optimizer"]
+        lines = fit_offsets(model, frames["trainset"], shifts, is_resumed)
+        config["shift"] = shifts.tolist()
+    if not is_first_process():
+        train()
+        return
+    for line in lines:
+        LAUNCHER.say(line)
+    name, kind = ("validset", "validation") if "validset" in frames else ("trainset", "training")
+    report = Report(model, frames[name], kind)
+    best, result = (folder.resolve() / f"checkpoint_{x}.pth" for x in ("best", epochs[-1]))
+    earlier = _written(best)
+    train()
+    if epochs[-1] % config["per_epoch"]:  # SevenNet would lose the epochs since its last checkpoint
+        trainer.write_checkpoint(str(result), config=config, epoch=epochs[-1])
+    if _written(best) != earlier:
+        result = best
+    model.load_state_dict(torch.load(result, "cpu", weights_only=False)["model_state_dict"])
+    arguments = repr(str(result))
+    if model.modal_map:
+        arguments += f", modal={frames[name].dataset[0]['data_modality']!r}"
+    LAUNCHER.say(report.closing(model, "sevenn.calculator:SevenNetCalculator", arguments))
+
+
+def _written(path: Path) -> int | None:
+    return path.stat().st_mtime_ns if path.exists() else None
+
+
+def _epochs(
+    train: Any, config: Any, trainer: Any, loaders: Any, first: int, working_dir: str
+) -> None:
+    run = partial(train, config, trainer, loaders, first, working_dir=working_dir)
+    epochs = range(first, config["epoch"] + 1)
+    _around_epochs(run, trainer, config, loaders, epochs, Path(working_dir))
+
+
+def _epochs_v1(
+    train: Any, trainer: Any, config: Any, loaders: Any, first: int, new_log: bool, folder: str
+) -> None:
+    run = partial(train, trainer, config, loaders, first, new_log, folder)
+    named = dict(zip(("trainset", "validset"), loaders, strict=True))
+    _around_epochs(run, trainer, config, named, range(first, first + config["epoch"]), Path(folder))
 
 
 def main() -> None:
@@ -123,17 +190,18 @@ def main() -> None:
         if shares:  # or the first process of every node would save, and all but one only a share
             trainer.rank = dist.get_rank()
         if trainer.rank == 0:
-            LAUNCHER.say(f"Auto takes the place of {config['optimizer']}.\n{optimizer.plan}")
+            LAUNCHER.say(f"Auto takes the place of {config['optimizer']}.")
 
+    restore = _restore_and_remember if keeps else _restore
     replacements: dict[str, Any] = {
         "sevenn.parse_input.read_config_yaml": read,
+        "sevenn.scripts.processing_continue.processing_continue_v2": _with_a_shift_for_each_element,
+        "sevenn.scripts.processing_epoch.processing_epoch_v2": _epochs,
+        "sevenn.scripts.processing_epoch.processing_epoch": _epochs_v1,
         "sevenn.train.trainer.Trainer.__init__": start,
-        "sevenn.train.trainer.Trainer.load_state_dicts": _restore_and_remember
-        if keeps
-        else _restore,
+        "sevenn.train.trainer.Trainer.load_state_dicts": restore,
+        "sevenn.train.trainer.Trainer.scheduler_step": _end_of_epoch,
     }
-    if keeps or shares:
-        replacements["sevenn.train.trainer.Trainer.scheduler_step"] = _end_of_epoch
     with LAUNCHER.replacing(replacements), patch.object(sys, "argv", theirs):
         from sevenn.main import sevenn
 

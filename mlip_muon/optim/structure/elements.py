@@ -39,6 +39,9 @@ def elements_of(model: nn.Module) -> tuple[int, ...]:
             if isinstance(found, Mapping) and all(isinstance(x, int) for x in found.values()):
                 found = sorted(found, key=found.__getitem__)
             if isinstance(found, Collection) and not isinstance(found, str):
+                if name == "type_map" and list(found) == list(range(len(NUMBERS) + 1)):
+                    # SevenNet's `univ`. No atom uses its row 0, which may as well follow hydrogen.
+                    return (1, *NUMBERS.values())
                 numbers = tuple(z for z in map(atomic_number, found) if z)
                 if numbers and len(numbers) == len(found):
                     return numbers
