@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from mlip_muon.cli import main
-from mlip_muon.cli.options import read_file
+from mlip_muon.cli.options import Parser, add_options, build, read_file
+from mlip_muon.potential import ModelConfig
 from mlip_muon.training import TrainConfig
 
 
@@ -80,6 +81,26 @@ def test_a_mistake_is_one_message(alloy_file, tmp_path, capsys, flags, text, wor
     )
     out, err = capsys.readouterr()
     assert words in err and not out and not (tmp_path / "run").exists()
+
+
+def test_every_spelling_of_a_flag():
+    words = "--batch-size 8 --weight_decay=1e-3 --no-error-bars --compile --model.l-max 1 "
+    words += "--model.radial_depth 1 --head 007 --freeze a 1 --isolated-atoms {1:-13.6} --lr 2"
+    add_options(parser := Parser(prog="train"), TrainConfig)
+    found = build(TrainConfig, parser.read(words.split()), {"lr": 3.0, "model.width": 4})
+    assert found == TrainConfig(
+        batch_size=8,
+        weight_decay=0.001,
+        error_bars=False,
+        compile=True,
+        model=ModelConfig(l_max=1, radial_depth=1, width=4),
+        head="007",
+        freeze=["a", "1"],
+        isolated_atoms={"H": -13.6},
+        lr=2.0,
+    )
+    text = " ".join(parser.format_help().split())
+    assert "Channels of each degree. Default: 32." in text and "null" not in text
 
 
 def test_a_missing_compiler_is_named(alloy_file, tmp_path):

@@ -1,11 +1,10 @@
 """Flags and YAML files from the dataclasses that document the options."""
 
-import dataclasses
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-import docstring_parser
 import jsonargparse
 import yaml
 
@@ -14,7 +13,17 @@ from mlip_muon.errors import InputError, located, nearest
 TEXTS = ("head", "validation")  # in YAML, `head: 007` is a name, and one file needs no brackets
 
 
+class _PlainHelp(jsonargparse.DefaultHelpFormatter):
+    def _get_help_string(self, action: Any) -> str:
+        text = super()._get_help_string(action) if action.default else action.help
+        return text or ""  # a flag that is not given is None, which is not its default
+
+
 class Parser(jsonargparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        options.setdefault("formatter_class", _PlainHelp)
+        super().__init__(**options)
+
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         raise InputError(f"{message.rstrip('.')}. See `{self.prog} --help`.")
 
@@ -27,58 +36,45 @@ class Parser(jsonargparse.ArgumentParser):
         return self.parse_args(list(words))
 
 
-def _fields(cls: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any, str]]:
-    """The dotted name, type, default and description of each option."""
-    described = {
-        item.arg_name: item.description or ""
-        for base in cls.__mro__[:-1]
-        for item in docstring_parser.parse(base.__doc__, docstring_parser.Style.GOOGLE).params
-    }
-    defaults = cls()
-    for field in dataclasses.fields(cls):
-        if dataclasses.is_dataclass(field.type):
-            yield from _fields(field.type, f"{field.name}.")
-        else:
-            yield (
-                prefix + field.name,
-                field.type,
-                getattr(defaults, field.name),
-                described[field.name],
-            )
+def _parser_of(cls: Any) -> Parser:
+    """jsonargparse's own: it has each option's dotted name, type, default and description."""
+    parser = Parser(prog="mlip-muon train", exit_on_error=False)
+    parser.add_class_arguments(cls, as_group=False)
+    return parser
 
 
 def add_options(parser: Parser, cls: Any, without: Collection[str] = ()) -> None:
-    """A flag that is not given stays None, so that it does not hide a file's value."""
-    for name, kind, default, text in _fields(cls):
-        if name in without:
-            continue
-        flags = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
-        how: dict[str, Any] = {"type": kind, "metavar": "X"}
-        if kind is bool:
+    """As users type them: `--batch-size 8`, `--no-compile`, `--freeze A B`.
+
+    The values stay text, and None if they are not given, so that they do not hide a file's.
+    """
+    typed = _parser_of(cls)
+    texts = {action.dest: action.help for action in typed._actions}
+    for name, default in typed.get_defaults().items():
+        how: dict[str, Any] = {"metavar": "X", "nargs": "+" if isinstance(default, list) else None}
+        if isinstance(default, bool):
             how = {"action": jsonargparse.ActionYesNo(no_prefix="no-"), "default": None}
-        elif kind == list[str]:
-            how = {"type": str, "nargs": "+", "metavar": "X"}
-        elif isinstance(default, dict):  # its class reads the text
-            how["type"] = str
-        text += "" if default in (None, [], {}, False) else f" Default: {default}."
-        parser.add_argument(*flags, help=text, **how)
+        if name not in without:
+            usual = "" if default in (None, [], {}, False) else f" Default: {default}."
+            flags = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
+            parser.add_argument(*flags, help=f"{texts[name]}{usual}", **how)
 
 
 def read_file(path: Path, cls: Any) -> dict[str, Any]:
     """The options in a YAML file, by dotted name."""
-    parser = Parser(prog="mlip-muon train", exit_on_error=False)
-    names = []
-    for name, kind, default, _ in _fields(cls):
-        parser.add_argument(f"--{name}", type=Any if isinstance(default, dict) else kind)
-        names.append(name)
+    parser = _parser_of(cls)
+    defaults = parser.get_defaults()
     with located(str(path)):
         try:
             document = yaml.compose(path.read_bytes(), yaml.SafeLoader)
-            given = _entries(document, names) if document else {}
+            given = _entries(document, [*defaults.keys()]) if document else {}
         except yaml.YAMLError as error:
             raise InputError(f"this is not valid YAML: {error}") from None
-        values = parser.parse_object(given, defaults=False)
-    return {name: values[name] for name in given}
+        if empty := [k for k, x in given.items() if x is None and defaults[k] is not None]:
+            raise InputError(f"{empty[0]} has no value. Give it one, or remove its line.")
+        typed = {k: x for k, x in given.items() if not isinstance(defaults[k], dict)}
+        values = parser.parse_object(typed, defaults=False)
+    return given | {name: values[name] for name in typed}
 
 
 def _entries(node: Any, names: list[str], prefix: str = "") -> dict[str, Any]:
@@ -109,22 +105,14 @@ def _entries(node: Any, names: list[str], prefix: str = "") -> dict[str, Any]:
 
 def build(cls: Any, flags: Any, from_file: dict[str, Any] | None = None) -> Any:
     """The defaults, under the file's values, under the flags."""
-    values = dict(from_file or {})
-    for name, _, default, _ in _fields(cls):
-        if flags.get(name) is not None:
-            values[name] = flags[name]
-        elif values.get(name, default) is None and default is not None:
-            raise InputError(f"{name} has no value. Give it one, or remove its line.")
-
-    def make(kind: Any, prefix: str) -> Any:
-        return kind(
-            **{
-                f.name: make(f.type, f"{f.name}.")
-                if dataclasses.is_dataclass(f.type)
-                else values[prefix + f.name]
-                for f in dataclasses.fields(kind)
-                if dataclasses.is_dataclass(f.type) or prefix + f.name in values
-            }
-        )
-
-    return make(cls, "")
+    parser = _parser_of(cls)
+    values = parser.get_defaults()
+    for name, default in [*values.items()]:
+        given = flags.get(name)
+        if given is None:
+            given = (from_file or {}).get(name, default)
+        elif isinstance(given, str) and not isinstance(default, dict):  # whose class reads the text
+            given = parser.parse_args([f"--{name}={given}"])[name]
+        values[name] = given
+    groups = {x.name: x.type for x in fields(cls) if is_dataclass(x.type)}
+    return cls(**{k: groups[k](**x) if k in groups else x for k, x in values.as_dict().items()})  # type: ignore[operator]
