@@ -152,6 +152,16 @@ def test_a_checkpoint_resumes_to_the_same_model(folder, tmp_path):
     torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), atol=1e-5, rtol=0)
 
 
+def test_a_checkpoint_of_format_6_resumes_with_its_own_split(tmp_path):
+    folder = FIRST.with_name("split")
+    for name in "checkpoint.pt", "config.yaml":
+        shutil.copy(folder / name, tmp_path)
+    assert main(["train", str(FIRST / "frames.xyz"), "--out", str(tmp_path), "--resume"]) == 0
+    resumed, stored = (load(x / "checkpoint.pt") for x in (tmp_path, folder))
+    assert_same(resumed["split"], stored["split"])
+    torch.testing.assert_close(resumed["best"], load(folder / "best.pt"), atol=1e-5, rtol=0)
+
+
 def test_a_checkpoint_refuses_an_option_that_it_did_not_run_with(folder, tmp_path, capsys):
     for name in "checkpoint.pt", "config.yaml":
         shutil.copy(folder / name, tmp_path)

@@ -20,18 +20,25 @@ from benchmarks.convergence.cases import Case, Job
 from benchmarks.convergence.networks import NETWORKS
 from benchmarks.timing import seconds
 from mlip_muon.data import Dataset, statistics
+from mlip_muon.data.statistics import is_isolated
 from mlip_muon.training import TrainConfig, setup
 from mlip_muon.training.distributed import Team
 from mlip_muon.training.loop import Trainer
 from mlip_muon.training.metrics import as_metrics, error_sums, predictions
 from mlip_muon.training.objective import Objective
 from mlip_muon.training.schedule import rate_factor
-from mlip_muon.training.split import split
 
 EVERY = {"alloy": (8, 3)}  # of the training and of the test frames
 SHIFT_FRAMES = {"crystals": 2000, "substituted": 2000}  # to refit the energy's shifts; else 256
 SWITCH, LATE_ENERGY_WEIGHT = 0.75, 20.0  # MACE's stage two, where energy gains on forces
 PLATEAU = {"factor": 0.6, "patience": 5, "threshold": 0.02}  # looked at 100 times in a run
+
+
+def at_random(dataset: Dataset) -> tuple[np.ndarray, np.ndarray]:
+    """Hold out a tenth. The records rest on this split, so it does not follow `train`'s."""
+    candidates = np.flatnonzero(~is_isolated(dataset))
+    held = np.random.default_rng(0).permutation(candidates)[: max(round(0.1 * len(candidates)), 1)]
+    return np.setdiff1d(np.arange(len(dataset)), held), np.sort(held)
 
 
 def by_formula(dataset: Dataset) -> tuple[np.ndarray, np.ndarray]:
@@ -57,11 +64,7 @@ def _datasets(
         return frames, Dataset(test, 5.0), np.arange(first, len(frames)), np.arange(first)
     pairs = zip(files, EVERY.get(name, (1, 1)), strict=True)
     frames, test = (Dataset(x if n == 1 else ase.io.read(x, f"::{n}"), 5.0) for x, n in pairs)
-    return (
-        frames,
-        test,
-        *(by_formula(frames) if name == "crystals" else split(frames, TrainConfig())),
-    )
+    return frames, test, *(by_formula if name == "crystals" else at_random)(frames)
 
 
 def _milli(x: float | None) -> float | None:
@@ -76,7 +79,7 @@ class OurTrainer:
         self.frames, self.test, self.kept, self.held = _datasets(
             case.data, tuple(case.files(folder))
         )
-        self.statistics = statistics(self.frames, self.kept)
+        self.statistics = statistics(self.frames, self.kept, robust=False)  # as in the records
         self.objective = Objective(self._network(0).fuse().to(device), compile=True)
         self.compile_seconds = seconds(self.stepper(Job("", "adamw", 0, 0)))
 
@@ -130,7 +133,9 @@ class OurTrainer:
         if validation is None:
             return {"validation": None, "test": None, "energy": None, "curve": curve}
         every = -(-len(self.kept) // SHIFT_FRAMES.get(self.case.data, 256))
-        setup.refit_shifts(trainer.averaged, self.frames, self.kept[::every], self.team)
+        setup.refit_shifts(
+            trainer.averaged, self.frames, self.kept[::every], self.team, robust=False
+        )
         test, energy, rmse = errors(self.test, np.arange(len(self.test)))
         found = {"validation": validation, "test": test, "energy": energy}
         if self.case.data == "substituted":

@@ -5,19 +5,22 @@ import os
 import sys
 import tempfile
 import weakref
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from ase import Atoms
 from ase.data import chemical_symbols
+from torch.utils.data import DataLoader
 
 from mlip_muon.data.config import ReadConfig
+from mlip_muon.data.doubts import Doubt
 from mlip_muon.data.graph import Graph, Labels
 from mlip_muon.data.labels import KINDS
-from mlip_muon.data.neighbours import checked_pairs, closeness, stress_volume
-from mlip_muon.data.read import Frame, read_frames
+from mlip_muon.data.likeness import SKETCH, Sketcher
+from mlip_muon.data.neighbours import checked_pairs, stress_volume
+from mlip_muon.data.read import Frame, read_frames, warn_of
 from mlip_muon.data.sources import Sources
 from mlip_muon.errors import InputError, located
 
@@ -31,13 +34,12 @@ class Record(NamedTuple):
     volume: float
     energy: float
     forces_squared: float  # summed over atoms and components
-    closeness: float  # of its nearest pair, in sums of covalent radii
     stress: np.ndarray
 
 
 _ROW = np.dtype(
     [(name, "i8") for name in Record._fields[:3]]
-    + [(name, "f8") for name in Record._fields[3:7]]
+    + [(name, "f8") for name in Record._fields[3:6]]
     + [("stress", "f8", 6)]
 )
 
@@ -51,6 +53,16 @@ def check_elements(numbers: Sequence[int] | np.ndarray, known: Sequence[int]) ->
         )
 
 
+def on_device(load: Callable[[Any], Any], batches: Any, device: torch.device) -> Iterator[Any]:
+    """The tensors, graphs and labels that `load` gives for each batch of indices.
+
+    From pinned memory no copy blocks, so the next batch is read while a GPU works on the last.
+    """
+    is_gpu, own = device.type == "cuda", torch.Generator()  # torch's global one stays as it is
+    for parts in DataLoader(batches, None, collate_fn=load, pin_memory=is_gpu, generator=own):
+        yield [part.to(device, non_blocking=is_gpu) for part in parts]
+
+
 class Dataset:
     """The frames of files or `Atoms`, with their neighbour lists.
 
@@ -62,11 +74,13 @@ class Dataset:
         config: Keys and units.
         elements: If given, a frame with any other atomic number is refused.
         dtype: Of the edge vectors and forces.
-        literal: Pass over the units, weights and heads that files declare.
+        doubt: What to do where the labels seem not to be meant. By default, warn.
 
     Attributes:
         composition: [frames, atomic numbers]: how many atoms of each.
         weights: [frames, 3]: those of the energy, the forces and the stress; 0 without the label.
+        origins, places: Each frame's file, and that with its number.
+        assumed: The files whose forces are in eV/Å only since nothing says otherwise.
     """
 
     def __init__(
@@ -77,9 +91,9 @@ class Dataset:
         elements: Sequence[int] | None = None,
         dtype: torch.dtype = torch.float32,
         *,
-        literal: bool = False,
+        doubt: Doubt = warn_of,
     ) -> None:
-        self.cutoff, self._config, self.literal = cutoff, config or ReadConfig(), literal
+        self.cutoff, self._config, self._doubt = cutoff, config or ReadConfig(), doubt
         self._real = torch.empty(0, dtype=dtype).numpy().dtype
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.raw.close)  # with no flush, which a full disk fails
@@ -88,20 +102,32 @@ class Dataset:
         self.records, self.weights = np.empty(0, _ROW), np.empty((0, len(KINDS)))
         self.composition = np.empty((0, len(chemical_symbols)), np.int32)
         self.config_types: list[str | None] = []
+        self.origins: list[str] = []
+        self.places: list[str] = []
+        self.assumed: set[str] = set()
+        self.sketches = np.empty(0, SKETCH)
         self._head: str | None = None
         self.extend(sources, elements)
 
     def extend(self, sources: Sources, elements: Sequence[int] | None = None) -> None:
         """Read more frames, as the first were read."""
         records, compositions, weights = [], [], []
+        sketches, sketcher = bytearray(), Sketcher(self.cutoff)
         self._file.seek(0, os.SEEK_END)
-        for frame in read_frames(sources, self._config, self.literal):
+        for frame in read_frames(sources, self._config, self._doubt):
             with located(frame.where):
                 if elements is not None:
                     check_elements(frame.atoms.numbers, elements)
-                if len(self) and frame.head and self._head not in (None, frame.head):
+                is_other = len(self) and frame.head and self._head not in (None, frame.head)
+                if is_other and not self._config.trust_labels:
                     raise InputError(f"its head is {frame.head}, not {self._head}. Give --head.")
-                records.append(self._store(frame))
+                record, sketch = self._store(frame, sketcher)
+            records.append(record)
+            sketches += np.array(sketch, SKETCH).tobytes()
+            self.origins.append(frame.origin)
+            self.places.append(frame.where)
+            if "forces" in frame.labels and "forces" not in frame.named:
+                self.assumed.add(frame.origin)
             compositions.append(np.bincount(frame.atoms.numbers).astype(np.int32))
             weights.append([frame.labels[k].weight if k in frame.labels else 0.0 for k in KINDS])
             self.config_types.append(frame.config_type and sys.intern(frame.config_type))
@@ -115,6 +141,7 @@ class Dataset:
             row[: len(counts)] = counts
         self.records = np.concatenate([self.records, np.array(records, dtype=_ROW)])
         self.weights = np.concatenate([self.weights, weights])
+        self.sketches = np.concatenate([self.sketches, np.frombuffer(sketches, SKETCH)])
 
     def __len__(self) -> int:
         return len(self.records)
@@ -124,7 +151,12 @@ class Dataset:
         """Equal for equal structures and labels in equal order, whatever the files are called."""
         return self._digest.hexdigest()
 
-    def _store(self, frame: Frame) -> Record:
+    def formulas(self) -> np.ndarray:
+        """[frames]: equal numbers for frames of the same atoms."""
+        known: dict[bytes, int] = {}
+        return np.array([known.setdefault(x.tobytes(), len(known)) for x in self.composition])
+
+    def _store(self, frame: Frame, sketcher: Sketcher) -> tuple[Record, tuple[np.ndarray, ...]]:
         atoms = frame.atoms
         pairs, vectors = checked_pairs(atoms, self.cutoff)
         energy, forces, stress = (
@@ -153,8 +185,9 @@ class Dataset:
                 f"its neighbours cannot be stored in {tempfile.gettempdir()} ({error.strerror}). "
                 "Point TMPDIR at a disk with room."
             ) from None
-        measures = float(energy), np.square(forces).sum(), closeness(atoms, pairs, vectors)
-        return Record(offset, len(atoms), len(pairs), stress_volume(atoms), *measures, stress)
+        measures = float(energy), np.square(forces).sum()
+        record = Record(offset, len(atoms), len(pairs), stress_volume(atoms), *measures, stress)
+        return record, sketcher.sketch(atoms, pairs, np.linalg.norm(vectors, axis=1), forces)
 
     def _load(self, offset: int, atoms: int, pairs: int) -> tuple[np.ndarray, ...]:
         """A frame's pairs, atomic numbers, edge vectors and forces."""
@@ -165,6 +198,10 @@ class Dataset:
         self._file.readinto(integers.data)
         indices, numbers = integers[: 2 * pairs].astype(np.int64), integers[2 * pairs :]
         return indices.reshape(pairs, 2), numbers.astype(np.int64), reals[:pairs], reals[pairs:]
+
+    def forces(self, index: int) -> np.ndarray:
+        """[atoms, 3] in eV/Å; NaN if the frame has none."""
+        return self._load(*self.records[index].tolist()[:3])[3]
 
     def structure(self, index: int) -> Atoms:
         """A frame without its labels."""

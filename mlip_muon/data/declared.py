@@ -15,7 +15,7 @@ Warn = Callable[[str], None]
 DEFAULT_HEAD = "Default"  # MACE's name for that of a frame with none
 
 _QUANTITIES = {
-    "energy": "(tot|total)?_?energy|energies",
+    "energy": "(tot|total|pot|potential)?_?energy|energies",
     "length": "lengths?|distances?|dist|pos|positions?|coords?|coordinates?",
     "forces": "forces?|gradients?",
     "stress": "stress(es)?",
@@ -56,6 +56,7 @@ class Units:
     def __init__(self, info: dict[str, Any], config: ReadConfig, warn: Warn) -> None:
         self._given, self._declared, self._warn = config.units, [*_declarations(info)], warn
         self._energy_key = config.energy_key or ""
+        self.named: set[str] = set()  # of the quantities so far, those with a unit that is stated
 
     def size(self, quantity: str, key: str = "") -> float:
         """In eV and Å, of the unit of this quantity, which is stored under `key`."""
@@ -64,6 +65,8 @@ class Units:
         ]
         found = {f"{name}={unit}": _size_of(unit, quantity) for name, _, unit in declared}
         option = f"--{quantity}-unit"
+        if found or quantity in self._given:
+            self.named.add(quantity)
         if given := self._given.get(quantity):
             size: Any = _size_of(given, quantity)
             for text in (text for text, its in found.items() if not _is_close(its, size)):
@@ -87,7 +90,10 @@ class Units:
         if quantity in ("energy", "length"):
             return 1.0
         power = {"virial": 0, "forces": 1, "stress": 3}[quantity]
-        return self.size("energy", self._energy_key) / self.size("length") ** power
+        size = self.size("energy", self._energy_key) / self.size("length") ** power
+        if "energy" in self.named and quantity == "forces":  # a stress has units of its own
+            self.named.add(quantity)
+        return size
 
 
 def _is_close(size: float | None, other: float) -> bool:

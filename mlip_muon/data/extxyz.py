@@ -7,15 +7,16 @@ columns, and refuses a stress of six numbers and a matrix in nested brackets.
 import io
 import re
 from collections.abc import Iterator
+from contextlib import closing
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from ase import Atoms
 from ase.io.extxyz import key_val_str_to_dict, read_xyz
-from ase.io.formats import open_with_compression
 
-from mlip_muon.data.limits import check_atom_count
+from mlip_muon.data.limits import LONGEST_FRAME, LONGEST_LINE, check_atom_count
+from mlip_muon.data.text import lines_of, open_text
 from mlip_muon.errors import InputError
 
 QUOTED = r"""=\s*(?:"(?:\\.|[^"\\])*"|'[^']*'|\[[^=\]]*\]|\{[^={}]*\})(?=\s|$)"""
@@ -25,25 +26,24 @@ COLUMNS = re.compile(r"(?<![^:])(species|pos|positions)(?=:.:)|(?<=:)[rils](?=:\
 NAMES = re.compile(r"""(?<!\S)(head|config_type)\s*=\s*(?:"([^"]*)"|'([^']*)'|(\S+))""", re.I)
 ROW = r"\s*\[\s*((?:[^\s,=\[\]]+[\s,]+){2}[^\s,=\[\]]+)\s*\][\s,]*"
 MATRIX = re.compile(rf"""=\s*(["']?)\[{ROW * 3}\]\1""")
+EMPTY = re.compile(rf"""({QUOTED})|(?<!\S)([^\s=]+)=(?=\s+[A-Za-z_][^\s="']*\s*=|\s*$)""")
 MARK = "~"  # hides a key from ASE's special treatment
 
 
 def looks_like_xyz(path: Path) -> bool:
     """Whether the file opens with a count of atoms, whatever its suffix."""
-    with _open(path) as text:
+    with open_text(path) as text:
         return re.match(r"\s*\d+[ \t]*\n", text.read(4096)) is not None
 
 
-def _open(path: Path) -> io.TextIOWrapper:
-    return io.TextIOWrapper(open_with_compression(str(path), "rb"), "utf-8-sig", "replace")
-
-
 def read_extxyz(path: Path) -> Iterator[Atoms]:
-    with _open(path) as text:
+    blank = 0
+    with closing(lines_of(path)) as text:
         for line in text:
             # A byte-order mark stays inside files that were joined with `cat`.
             count = line.strip().lstrip("\ufeff")
-            if not count:
+            blank = 0 if count else blank + len(line)
+            if not count and blank <= LONGEST_LINE:
                 continue
             if not count.isdecimal():
                 raise InputError(
@@ -51,13 +51,25 @@ def read_extxyz(path: Path) -> Iterator[Atoms]:
                     "the frame before, and remove any text between frames."
                 )
             check_atom_count(int(count))
-            lines = list(islice(text, int(count) + 1))
+            lines = _take(text, int(count) + 1)
             if len(lines) <= int(count):
                 raise InputError(
                     f"the file ends after {max(len(lines) - 1, 0)} of {count} atoms. It is "
                     "truncated: copy it again, or remove this frame."
                 )
             yield _read_frame(lines[0], lines[1:])
+
+
+def _take(text: Iterator[str], count: int) -> list[str]:
+    lines, size = [], 0
+    for line in islice(text, count):
+        lines.append(line)
+        if (size := size + len(line)) > LONGEST_FRAME:
+            raise InputError(
+                f"it is over the limit of {LONGEST_FRAME:,} characters. Remove the columns that "
+                "are no labels."
+            )
+    return lines
 
 
 def _read_frame(comment: str, rows: list[str]) -> Atoms:
@@ -79,9 +91,13 @@ def _parse_comment(line: str) -> dict[str, Any]:
         value, key, stray = match.groups()
         return value or (STRUCTURE.get(key.lower(), MARK + key) if key else f"\\{stray}")
 
-    line = MATRIX.sub(
-        r"=[\2 \3 \4]", line
-    )  # each row of a lattice is a vector, as in the flat form
+    def without_empty(match: re.Match[str]) -> str:  # ASE would take the next entry for its value
+        if match[2] and IMPORTANT.search(match[2]):
+            raise InputError(f"{match[2]} has no value in the comment line. Give it one.")
+        return match[1] or ""
+
+    # Each row of a lattice is a vector, as in the flat form.
+    line = EMPTY.sub(without_empty, MATRIX.sub(r"=[\2 \3 \4]", line))
     special = r"(?<!\S)((?i:lattice|properties|pbc)|stress|virial)(?=\s*=)"
     parsed = key_val_str_to_dict(re.sub(rf"""({QUOTED})|{special}|(['"\[{{\\])""", prepare, line))
     info = {key.removeprefix(MARK): value for key, value in parsed.items()}

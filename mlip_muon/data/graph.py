@@ -15,8 +15,8 @@ class Graph(NamedTuple):
     vectors: Tensor  # [pairs, 3] from the first atom to the second or its periodic image, Å
     volumes: Tensor  # [frames] Å³; infinite where a frame has no stress
 
-    def to(self, device: torch.device | str) -> "Graph":
-        return Graph(*(x.to(device) for x in self))
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> "Graph":
+        return Graph(*(x.to(device, non_blocking=non_blocking) for x in self))
 
 
 class Labels(NamedTuple):
@@ -26,5 +26,5 @@ class Labels(NamedTuple):
     forces: Tensor  # [atoms, 3] eV/Å
     stress: Tensor  # [frames, 6] eV/Å³, in Voigt order and ASE's sign
 
-    def to(self, device: torch.device | str) -> "Labels":
-        return Labels(*(x.to(device) for x in self))
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> "Labels":
+        return Labels(*(x.to(device, non_blocking=non_blocking) for x in self))

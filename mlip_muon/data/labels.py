@@ -1,20 +1,21 @@
 """Find a frame's energy, forces and stress, under whichever names they have."""
 
 import re
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from ase import Atoms
 from ase.stress import full_3x3_to_voigt_6_stress
 
-from mlip_muon.data.config import ReadConfig
+from mlip_muon.data.config import QUANTITIES, ReadConfig
 from mlip_muon.data.declared import AFFIXED, Units, Warn, weights_of
 from mlip_muon.data.neighbours import stress_volume
 from mlip_muon.errors import InputError
 
 KINDS = ("energy", "forces", "stress")
 _NAMES = {
-    "energy": "(tot|total)?_?energy",
+    "energy": "(tot|total|pot|potential)?_?energy",
     "free_energy": "free_?energy",
     "forces": "forces?",
     "gradient": "((total|energy|nuclear)_?)?grad(ients?|s)?|de_?d[rx]",
@@ -23,6 +24,11 @@ _NAMES = {
 }
 _USUAL = {kind: re.compile(AFFIXED.format(name), re.IGNORECASE) for kind, name in _NAMES.items()}
 _GRADIENT = re.compile(r"(?<![a-z])grad(ients?|s)?(?![a-z])", re.IGNORECASE)
+_LIKELY = {"energy": "energ|^e$", "forces": "force|grad|^f$|frc", "stress": "stress|virial"}
+_NO_LABEL = re.compile(
+    "unit|weight|^predicted_|kin|fermi|^(stresses|virials|energies)$|pos|moment|vel|mag|dipol|disp",
+    re.IGNORECASE,
+)
 SCALAR, TENSOR = [(), (1,)], [(6,), (9,), (3, 3)]
 Shapes = list[Any]
 
@@ -51,18 +57,44 @@ def stored_values(atoms: Atoms) -> list[tuple[str, Any]]:
     ]
 
 
-class Finder:
-    """With `literal`, units, weights and gradients in the frame are passed over."""
+def _affix(key: str) -> str:
+    """Such as the ref of REF_energy, which tells one calculation's labels from another's."""
+    found = re.search("^(ref|dft|qm)|(ref|dft|qm)$", key.lower())
+    return found[0] if found else ""
 
-    def __init__(self, atoms: Atoms, config: ReadConfig, warn: Warn, literal: bool) -> None:
-        self.atoms, self.config, self.warn, self.literal = atoms, config, warn, literal
-        self.stored, declared = stored_values(atoms), {} if literal else info_of(atoms)
+
+class Finder:
+    """`is_converted`: ASE has read the frame from a program's own units and signs."""
+
+    def __init__(self, atoms: Atoms, config: ReadConfig, warn: Warn, is_converted: bool) -> None:
+        if is_converted and (config.units or config.flips_a_sign):
+            warn("ASE converts a program's output itself, so options for units and sign skip it.")
+            units: Any = {f"{x}_unit": None for x in QUANTITIES}
+            config = replace(config, stress_sign="ase", forces_sign="force", **units)
+        self.atoms, self.config, self.warn = atoms, config, warn
+        self.stored, declared = stored_values(atoms), info_of(atoms)
         self.units, self.weights = Units(declared, config, warn), weights_of(declared)
         self.has_unused = False  # a label of weight 0
 
     def labels(self) -> dict[str, Label]:
-        found = zip(KINDS, (self._energies(), self._forces(), self._stresses()), strict=True)
+        forces = self._forces()
+        found = zip(KINDS, (self._energies(forces), forces, self._stresses()), strict=True)
         return {kind: self._agreed(kind, labels) for kind, labels in found if labels}
+
+    def candidates(self, kind: str) -> list[str]:
+        """The keys that may hold a label that was not found."""
+        if not self.weights[kind] or (kind == "stress" and stress_volume(self.atoms) == np.inf):
+            return []
+        shapes: Any = {"energy": SCALAR, "forces": [(len(self.atoms), 3)], "stress": TENSOR}[kind]
+        found = []
+        for key, value in self.stored:
+            if not isinstance(value, np.ndarray | float) or np.shape(value) not in shapes:
+                continue
+            if _NO_LABEL.search(key) or _USUAL["virial"].fullmatch(key):
+                continue
+            if re.search(_LIKELY[kind], key.lower()) or (kind == "forces" and _cancel(value)):
+                found.append(key)
+        return found
 
     def _named(self, kind: str, key: str | None) -> list[tuple[str, Any]]:
         return [(k, v) for k, v in self.stored if (k == key if key else _USUAL[kind].fullmatch(k))]
@@ -74,27 +106,31 @@ class Finder:
             return []
         return [Label(k, _numbers(kind, k, v, shapes), weight) for k, v in found]
 
-    def _energies(self) -> list[Label]:
+    def _energies(self, forces: list[Label]) -> list[Label]:
+        """With smearing, forces are the derivative of the free energy, and of no other."""
+
+        def in_ev(found: list[tuple[str, Any]]) -> list[Label]:
+            labels = self._checked("energy", found, SCALAR)
+            return [Label(k, x.reshape(()) * self.units.size("energy", k), w) for k, x, w in labels]
+
         key = self.config.energy_key
+        plain = in_ev(self._named("energy", key))
         free = [] if key else self._named("free_energy", None)
-        found = self._checked("energy", self._named("energy", key) or free, SCALAR)
-        for name, value in free if found else ():
-            if isinstance(value, float) and abs(value - found[0].value.item()) > 1e-5:
-                self.warn(
-                    f"{name} differs from {found[0].key}, which is used. With smearing, forces "
-                    f"belong to the free energy: to use that, give --energy-key {name}."
-                )
-        return [
-            Label(k, x.reshape(()) * self.units.size("energy", k), weight) for k, x, weight in found
-        ]
+        if not plain:
+            return in_ev(free)
+        first = self._agreed("energy", plain)
+        free = [(k, v) for k, v in free if _affix(k) in {_affix(x.key) for x in forces}]
+        return in_ev(free) or [first]
 
     def _forces(self) -> list[Label]:
         key, shape, labels = self.config.forces_key, (len(self.atoms), 3), []
         found = self._named("forces", key)
-        if not (key or self.literal):
+        if not key:
             found += [(k, v) for k, v in self._named("gradient", None) if np.ndim(v) == 2]
         for k, x, weight in self._checked("forces", found, [shape]):
-            if not self.literal and (_GRADIENT.search(k) or _USUAL["gradient"].fullmatch(k)):
+            if self.config.forces_sign == "gradient":
+                x = -x
+            elif _GRADIENT.search(k) or _USUAL["gradient"].fullmatch(k):
                 self.warn(f"{k} is taken for the energy's gradient, so forces are minus it.")
                 x = -x
             labels.append(Label(k, x * self.units.size("forces", k), weight))
@@ -133,6 +169,12 @@ class Finder:
                 option = f"--{kind}-key" + " or --virial-key" * (kind == "stress")
                 raise InputError(f"{first.key} and {other.key} disagree. Choose one with {option}.")
         return first
+
+
+def _cancel(vectors: Any) -> bool:
+    """Whether they sum to zero, as forces do."""
+    is_real = vectors.dtype.kind == "f"
+    return bool(is_real and np.linalg.norm(vectors.sum(0)) < 0.01 * np.linalg.norm(vectors))
 
 
 def _numbers(kind: str, key: str, value: Any, shapes: Shapes) -> np.ndarray:

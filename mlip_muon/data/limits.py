@@ -4,6 +4,8 @@ from mlip_muon.errors import InputError
 
 MOST_ATOMS = 100_000
 MOST_EDGES = 5_000_000
+LONGEST_LINE = 10_000_000  # characters; also of the blank lines between two frames
+LONGEST_FRAME = 200_000_000  # characters
 CLOSEST = 0.1  # Å; atoms that are nearer overlap
 
 

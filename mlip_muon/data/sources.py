@@ -10,17 +10,17 @@ from typing import NamedTuple
 import ase.io
 import numpy as np
 from ase import Atoms
-from ase.io.formats import filetype, open_with_compression
+from ase.io.formats import filetype, get_ioformat
 
 from mlip_muon.data.databases import read_database
 from mlip_muon.data.extxyz import looks_like_xyz, read_extxyz
+from mlip_muon.data.programs import survey
+from mlip_muon.data.text import lines_of
 from mlip_muon.errors import InputError, located
 
 Source = str | PathLike[str] | Atoms
 Sources = Source | Iterable[Source]
 
-# What begins a frame in formats whose last frame ASE drops without a word if it is cut short.
-FRAME_MARKS = {"vasp-out": b"TOTAL-FORCE", "vasp-xml": b"<calculation>"}
 PROGRAM_OUTPUT = re.compile(r".*-(out|output|gsr)|vasp-xml|castep-.*|gpw|runnerdata")
 CONVERT = "If ASE does not know its format, convert it to extended XYZ."
 
@@ -93,11 +93,12 @@ def _parse(path: Path) -> Iterator[tuple[Atoms, bool]]:
     if kind in ("db", "aselmdb") or (kind == "json" and path.suffix == ".json"):
         yield from ((atoms, False) for atoms in read_database(path))
         return
-    frames = 0
+    # XML is text, though ASE opens it as bytes.
+    is_text = kind == "vasp-xml" or not get_ioformat(kind).isbinary
+    expected, frames = survey(kind, lines_of(path) if is_text else ()), 0
     for atoms in ase.io.iread(name, format=kind, parallel=False, do_not_split_by_at_sign=True):
         frames += 1
+        atoms.info |= expected.info
         yield atoms, bool(PROGRAM_OUTPUT.fullmatch(kind))
-    if kind in FRAME_MARKS:
-        with open_with_compression(name, "rb") as file:
-            if sum(FRAME_MARKS[kind] in line for line in file) > frames:
-                raise InputError("the file ends inside it. Finish the run, or remove this step.")
+    if frames < expected.frames:
+        raise InputError("the file ends inside it. Finish the run, or remove this step.")

@@ -13,8 +13,9 @@ from mlip_muon.data import Dataset
 from mlip_muon.errors import InputError, check_format
 from mlip_muon.files import write_atomically
 from mlip_muon.training.config import TrainConfig
+from mlip_muon.training.migration import upgrade
 
-FORMAT = 5
+FORMAT = 6
 # These may change on resuming. The validation frames themselves are compared.
 FREE = ("compile", "device", "validation", "error_bars", "log")
 
@@ -38,7 +39,7 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
                 raise zipfile.BadZipFile
         content = torch.load(path, map_location="cpu", weights_only=True)
         check_format(str(path), content["format"], FORMAT)
-        _upgrade(content)
+        upgrade(content)
     except InputError:
         raise
     except (
@@ -56,22 +57,6 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
     return content
 
 
-def _upgrade(content: dict[str, Any]) -> None:
-    options, trainer = content["config"], content["trainer"]
-    if content["format"] < 2:  # it left the peak rates to the defaults of its day
-        peak = options["lr"] or {"soap": 0.07, "muon": 0.1, "adamw": 0.04}[options["optimizer"]]
-        trainer["peaks"] = [peak] * len(trainer["optimizer"]["param_groups"])
-    if content["format"] < 3:
-        options |= {"soap_anneal": None, "soap_power": None}
-    if content["format"] < 4:  # it read no declarations, and its split was blind to elements
-        content["literal"] = True
-        options |= dict.fromkeys(["forces_unit", "stress_unit", "head"])
-        options |= {"stress_sign": "ase", "repulsion": False}
-    if content["format"] < 5:
-        content |= {"limits": None, "keep": None}
-        options |= {"isolated_atoms": {}, "keep": False}
-
-
 def _flat(options: dict[str, Any]) -> dict[str, Any]:
     model = {f"model.{key}": value for key, value in options["model"].items()}
     return {key: value for key, value in options.items() if key not in (*FREE, "model")} | model
@@ -80,16 +65,17 @@ def _flat(options: dict[str, Any]) -> dict[str, Any]:
 def as_it_began(checkpoint: dict[str, Any], config: TrainConfig) -> TrainConfig:
     """Fill in what the run chose for itself, or had by the defaults of its day."""
     stored = checkpoint["config"]
-    config = replace(
+    inherited = stored["isolated_atoms"] if config.init else {}
+    return replace(
         config,
         optimizer=config.optimizer or stored["optimizer"],
         batch_edges=config.batch_edges or stored["batch_edges"],
         repulsion=config.repulsion and stored["repulsion"],
+        energy_unit=config.energy_unit or stored["energy_unit"],
+        length_unit=config.length_unit or stored["length_unit"],
+        trust_labels=stored["trust_labels"],
+        isolated_atoms=inherited | config.isolated_atoms,
     )
-    if not checkpoint["literal"]:
-        return config
-    energy, length = config.energy_unit or "eV", config.length_unit or "Angstrom"
-    return replace(config, energy_unit=energy, length_unit=length)
 
 
 def check_same_options(checkpoint: dict[str, Any], config: TrainConfig) -> None:

@@ -29,8 +29,8 @@ class TrainConfig(ReadConfig):
             worth on a CPU and 10 GB's on each GPU.
         seed: Of the initial weights, the validation split and the order of the frames.
         optimizer: auto, soap, muon or adamw. If none is named, a resumed run keeps its own, and a
-            new one takes auto, or soap if it is given `lr` or a `soap_` option.
-        lr: The peak learning rate; for auto, a multiplier. By default, the optimizer's own.
+            new one takes auto, or soap if it is given a `soap_` option.
+        lr: For auto, a multiplier of its own steps. For the others, the peak learning rate.
         weight_decay: Decoupled weight decay.
         soap_anneal: How fast SOAP lowers its own rate, where 0 is not at all. By default, SOAP's.
         soap_power: Of SOAP's second moment. With few frames, 0.5 overfits less than its default.
@@ -114,8 +114,7 @@ class TrainConfig(ReadConfig):
             raise InputError("all three weights of the loss are 0. Make one of them positive.")
         if self.keep and not (self.init and self.chosen_optimizer == "auto"):
             raise InputError(
-                "keep is for fine-tuning with auto. Give --init MODEL, and --optimizer auto if you "
-                "give a rate."
+                "keep is for fine-tuning with auto. Give --init MODEL, and no other --optimizer."
             )
         if self.soap_options and self.optimizer not in ("soap", None):
             raise InputError(
@@ -125,8 +124,8 @@ class TrainConfig(ReadConfig):
 
     @property
     def chosen_optimizer(self) -> str:
-        """For a new run. A rate without a name is one of soap, which was once the default."""
-        return self.optimizer or ("soap" if self.lr or self.soap_options else "auto")
+        """For a new run."""
+        return self.optimizer or ("soap" if self.soap_options else "auto")
 
     @property
     def soap_options(self) -> dict[str, float]:

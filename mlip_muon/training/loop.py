@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from mlip_muon.data import Dataset, Graph, Labels
+from mlip_muon.data.dataset import on_device
 from mlip_muon.optim import SOAP, Auto, Muon
 from mlip_muon.optim.optimizer import BlockOptimizer
 from mlip_muon.potential import Potential
 from mlip_muon.sensitivity.memory import Memory
 from mlip_muon.training.config import TrainConfig
 from mlip_muon.training.distributed import Team
-from mlip_muon.training.feed import feed
 from mlip_muon.training.loss import loss, term_weights
 from mlip_muon.training.metrics import Metrics, as_metrics, error_sums, predictions
 from mlip_muon.training.objective import Objective
@@ -78,7 +78,6 @@ class Trainer:
         self.position = Position()
         # This epoch's sum of the loss, and its steps that were skipped. They stay on the device.
         self.tally = torch.zeros(2, dtype=torch.float64, device=team.device)
-        self._read_ahead: Any = None  # the next step's inputs
         self._weights: list[Tensor] = list(self.model.parameters())
         self._average: list[Tensor] = list(self.averaged.parameters())
 
@@ -86,11 +85,10 @@ class Trainer:
         """Take the rest of this epoch's steps, and yield the run's progress after each."""
         at, config = self.position, self.config
         batches = self.batches(at.epoch)
-        for inputs in feed(self._load, batches[at.batch :], self.team.device):
-            self._read_ahead = inputs
+        for batch in batches[at.batch :]:
             progress = (at.epoch + (at.batch + 0.5) / len(batches)) / config.epochs
             self.set_rate(rate_factor(progress, config.warmup))
-            self.step(batches[at.batch])
+            self.step(batch)
             at.batch, at.step = at.batch + 1, at.step + 1
             yield (at.epoch + at.batch / len(batches)) / config.epochs
 
@@ -103,10 +101,7 @@ class Trainer:
             group["lr"] = peak * factor
 
     def step(self, batch: np.ndarray) -> None:
-        (inputs,) = (
-            [self._read_ahead] if self._read_ahead else feed(self._load, [batch], self.team.device)
-        )
-        self._read_ahead = None
+        (inputs,) = on_device(self._load, [batch], self.team.device)
         self._learn(*inputs)
 
     def _load(self, batch: np.ndarray) -> tuple[Graph, Labels, Tensor, Tensor]:

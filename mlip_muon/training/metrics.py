@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from mlip_muon.data import Dataset, Graph, Labels
+from mlip_muon.data.dataset import on_device
 from mlip_muon.potential import Potential
 from mlip_muon.potential.derivatives import Prediction
-from mlip_muon.training.feed import feed
 
 # Each quantity, and its unit once multiplied by 1000.
 QUANTITIES = {"energy": "meV", "energy_per_atom": "meV/atom", "forces": "meV/Å", "stress": "meV/Å³"}
@@ -28,7 +28,7 @@ def predictions(model: Potential, dataset: Dataset, indices: np.ndarray) -> Iter
         features = config.width * (config.l_max + 1) ** 2
         frames, edges = 16 * frames, max(edges, GPU_EDGE_FEATURES // features)
     batches = dataset.partition(indices, frames, edges) if len(indices) else []
-    for graph, labels in feed(dataset.batch, batches, device):
+    for graph, labels in on_device(dataset.batch, batches, device):
         with torch.no_grad():
             prediction = model(graph)
         yield prediction, graph, labels

@@ -2,8 +2,10 @@
 
 import logging
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,13 +14,14 @@ from ase.data import chemical_symbols
 
 from mlip_muon.compiler import require_compiler
 from mlip_muon.data import Dataset
+from mlip_muon.data.consistency import check_consistency
+from mlip_muon.data.labels import KINDS
 from mlip_muon.data.sources import Sources
-from mlip_muon.data.statistics import reference_energies
+from mlip_muon.data.statistics import is_isolated, reference_energies
 from mlip_muon.errors import InputError
 from mlip_muon.potential import ModelConfig, Potential, forces_of, load_potential
 from mlip_muon.potential.elements import with_elements
 from mlip_muon.potential.limits import Limits
-from mlip_muon.potential.repulsion import OUTER
 from mlip_muon.potential.storage import restored
 from mlip_muon.sensitivity.memory import Memory, remember
 from mlip_muon.training import setup, split
@@ -26,6 +29,7 @@ from mlip_muon.training.checkpoint import as_it_began, check_same_data, check_sa
 from mlip_muon.training.config import TrainConfig
 from mlip_muon.training.distributed import Team
 from mlip_muon.training.loop import Trainer, make_optimizer
+from mlip_muon.training.migration import add_split
 from mlip_muon.training.objective import Objective
 from mlip_muon.training.tracking import require_logger
 
@@ -42,21 +46,25 @@ def prepare(
     if config.compile:
         require_compiler(team.device)
     config, model = _resumed(config, checkpoint) if checkpoint else _fresh(config, team)
-    dtype, literal = getattr(torch, config.dtype), bool(checkpoint and checkpoint["literal"])
-    dataset = Dataset(data, config.model.cutoff, config, None, dtype, literal=literal)
-    known = model.elements if model else ()
+    dtype, doubt = getattr(torch, config.dtype), partial(_refuse, config)
+    dataset = Dataset(data, config.model.cutoff, config, None, dtype, doubt=doubt)
+    known, count = model.elements if model else (), len(dataset)
     elements = sorted({*known, *split.trained_elements(dataset)})
-    indices, count = split.usable(dataset, elements), len(dataset)
+    indices = split.usable(dataset, elements)
     if config.validation:
         dataset.extend(config.validation, elements)
     if checkpoint:
+        if checkpoint["split"] is None:
+            add_split(checkpoint, dataset, count, config)
         check_same_data(checkpoint, identity(config, dataset)["data"])
-    if config.validation:
-        held = count + np.flatnonzero(dataset.weights[count:].any(1))
-        kept, held = split.checked(dataset, config, indices, held)
+        kept, held = (x.numpy() for x in checkpoint["split"])
     else:
-        kept, held = split.split(dataset, config, indices, literal)
-    _check_isolated(dataset, kept, elements, config)
+        if not config.trust_labels:
+            check_consistency(dataset, doubt)
+        is_replaced = is_isolated(dataset) & dataset.composition[:, [*config.references]].any(1)
+        indices = indices[~is_replaced[indices]]
+        kept, held = _split(dataset, indices, count, config)
+        _check_isolated(dataset, kept, elements, config)
     if team.leads:
         _describe(dataset, kept, held, config)
 
@@ -67,19 +75,67 @@ def prepare(
             logger.info("New to the model: %s.", ", ".join(chemical_symbols[z] for z in new))
     model = (model or setup.new_model(dataset, kept, config, elements)).to(team.device, dtype)
     limits = _limits(model, dataset, kept if config.validation else indices, config, checkpoint)
+    isolated = model.card.get("isolated", [])
     model.limits, model.card = None, {}  # they change nothing on training frames, but take time
     if config.compile and team.device.type == "cpu":
         model.fuse()
     if config.init and not checkpoint:  # new data often have another zero of energy
+        config = _with_isolated_atoms(config, model, isolated, dataset, kept, team)
         setup.refit_shifts(model, dataset, kept, team, config.references)
     setup.freeze(model, config.freeze)
     keep = _memory(model, known, checkpoint, team) if config.keep else None
     try:
         optimizer = make_optimizer(model, config, new, keep)
     except ValueError as error:
-        raise InputError(f"{error} Or freeze fewer parts, or use --optimizer adamw.") from None
+        remedy = " Or freeze fewer parts, or use --optimizer adamw." if config.freeze else ""
+        if config.lr and config.optimizer == "auto" and re.search(r"\blr\b", str(error)):
+            remedy = " Leave --lr out, or give --optimizer adamw, soap or muon with that rate."
+        raise InputError(f"{error}{remedy}") from None
     objective = Objective(model, config.compile)
     return Trainer(objective, optimizer, dataset, kept, config, team), held, limits
+
+
+def _refuse(config: TrainConfig, kind: str, message: str) -> None:
+    """Stop at a doubt, unless the options make it harmless."""
+    weights = dict(zip(KINDS, config.loss_weights, strict=True))
+    weights |= dict.fromkeys(["torque", "turned", "sign"], config.forces_weight)
+    weights |= {"energies": config.energy_weight, "isolated": not config.isolated_atoms}
+    if weights.get(kind, True) and not config.trust_labels:
+        raise InputError(f"{message} To train on the labels as they are, give --trust-labels.")
+
+
+def _split(
+    dataset: Dataset, indices: np.ndarray, count: int, config: TrainConfig
+) -> tuple[np.ndarray, np.ndarray]:
+    """The frames after the first `count` are those of `validation`."""
+    if not config.validation:
+        return split.split(dataset, config, indices)
+    given = count + np.flatnonzero(dataset.weights[count:].any(1))
+    return split.checked(dataset, config, indices, split.apart(dataset, indices, given))
+
+
+def _with_isolated_atoms(
+    config: TrainConfig,
+    model: Potential,
+    isolated: Sequence[int],
+    dataset: Dataset,
+    kept: np.ndarray,
+    team: Team,
+) -> TrainConfig:
+    """With the starting model's `isolated` atoms, if the new frames have its zero of energy."""
+    shifts = dict(zip(model.elements, model.shifts.tolist(), strict=True))
+    given = reference_energies(dataset, config.references)
+    if not (inherited := {chemical_symbols[z]: shifts[z] for z in isolated if z not in given}):
+        return config
+    agree = all(abs(given[z] - shifts[z]) <= setup.SAME_ZERO for z in isolated if z in given)
+    if agree and setup.has_same_zero(model, dataset, kept, team, isolated):
+        return replace(config, isolated_atoms=inherited | config.isolated_atoms)
+    if team.leads:
+        logger.info(
+            "These frames have another zero of energy than the starting model, so its isolated "
+            "atoms do not hold for them. Give --isolated-atoms if you need cohesive energies."
+        )
+    return config
 
 
 def _memory(model: Potential, known: Sequence[int], checkpoint: Any, team: Team) -> Memory:
@@ -114,6 +170,8 @@ def _check_isolated(
         return
     known = reference_energies(dataset, config.references)
     if missing := [chemical_symbols[z] for z in elements if z not in known]:
+        if config.init:  # the starting model may have the others
+            return
         raise InputError(f"isolated_atoms lacks {', '.join(missing)}. Give every element's energy.")
     rows = dataset.records[kept]
     apart = dataset.composition[:, elements][kept] @ [known[z] for z in elements]
@@ -136,11 +194,6 @@ def _resumed(config: TrainConfig, checkpoint: Any) -> tuple[TrainConfig, Potenti
 
 
 def _fresh(config: TrainConfig, team: Team) -> tuple[TrainConfig, Potential | None]:
-    if config.optimizer is None and config.chosen_optimizer == "soap" and team.leads:
-        logger.warning(
-            "Training with soap, since lr or a soap_ option is given and no optimizer is named. "
-            "For the default optimizer, give --optimizer auto --lr X, where X is a multiplier."
-        )
     config, model = replace(config, optimizer=config.chosen_optimizer), None
     if config.init:
         model = load_potential(config.init)
@@ -157,12 +210,12 @@ def _fresh(config: TrainConfig, team: Team) -> tuple[TrainConfig, Potential | No
 def _describe(dataset: Dataset, kept: np.ndarray, held: np.ndarray, config: TrainConfig) -> None:
     keys = "; ".join(f"{kind} from {', '.join(k)}" for kind, k in dataset.keys.items() if k)
     logger.info("%d training and %d validation frames; %s.", len(kept), len(held), keys)
-    close = np.count_nonzero(dataset.records["closeness"][kept] < OUTER)
-    if config.repulsion and close > 0.01 * len(kept):
-        logger.warning(
-            "%d training frames have atoms so close that the built-in repulsion takes over from "
-            "the network. A new model fits them better with --no-repulsion, but may then collapse.",
-            close,
+    is_unused = dataset.weights.any(1) & (dataset.records["pairs"] > 0)
+    is_unused[kept] = is_unused[held] = False
+    if is_unused.any():
+        logger.info(
+            "%d frames are left out, so that no validation frame is nearly a training frame.",
+            is_unused.sum(),
         )
     size = len(kept) / len(dataset.partition(kept, config.batch_size, config.batch_edges))
     if size < len(kept) / math.ceil(len(kept) / config.batch_size):

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from tqdm import tqdm
 
 from mlip_muon.data.sources import Sources
@@ -30,12 +31,15 @@ from mlip_muon.training.directory import RunDirectory
 from mlip_muon.training.distributed import joined
 from mlip_muon.training.loop import Trainer
 from mlip_muon.training.metrics import Metrics, error_table, predictions
+from mlip_muon.training.misfits import frame_errors, misfits
 from mlip_muon.training.plots import plot_curve, plot_parity
 from mlip_muon.training.prepare import prepare
 from mlip_muon.training.signals import Stopped, deferred_signals
 from mlip_muon.training.tracking import Tracker, tracking
 
 SAVE_SECONDS = 600  # between checkpoints inside a long epoch
+LOWEST_MULTIPLIER = 0.05  # less looks like a rate of Adam's, which Auto refuses
+LOGGED_EPOCHS = 25  # lines of a run's progress, where there is no terminal for a bar
 DIVERGED = 100  # times the untrained model's validation loss
 
 logger = logging.getLogger("mlip_muon")
@@ -87,14 +91,17 @@ class Run:
         if trainer.position.step == 0:
             first = trainer.validate(self.held)
             self.first_loss = first["loss"]
+            if trainer.config.init and math.isfinite(first["loss"]):  # an epoch must beat it
+                self.best_loss = first["loss"]
             if trainer.config.init and team.leads:
                 logger.info(
                     "The starting model, on validation frames:\n%s", error_table({"": first})
                 )
         layout = "{l_bar}{bar}| epoch {n:.1f}/{total} [{elapsed}<{remaining}{postfix}]"
         done = trainer.position.epoch
+        quiet = None if team.leads else True  # None: only on a terminal
         with tqdm(
-            total=epochs, initial=done, bar_format=layout, mininterval=1, disable=not team.leads
+            total=epochs, initial=done, bar_format=layout, mininterval=1, disable=quiet
         ) as bar:
             while trainer.position.epoch < epochs:
                 for progress in trainer.epoch():
@@ -104,9 +111,10 @@ class Run:
                         self._save_and_obey(received)
                 self._close_epoch()
                 tracker.after_epoch(self.history[-1])
-                bar.set_postfix_str(
-                    f"validation loss {self.history[-1]['val_loss']:.4g}", refresh=False
-                )
+                state, done = f"validation loss {self.history[-1]['val_loss']:.4g}", done + 1
+                bar.set_postfix_str(state, refresh=False)
+                if bar.disable and team.leads and done % math.ceil(epochs / LOGGED_EPOCHS) == 0:
+                    logger.info("Epoch %d of %d: %s.", done, epochs, state)
 
     def _save_and_obey(self, received: list[int]) -> None:
         self.save()
@@ -123,11 +131,12 @@ class Run:
         if not (metrics["loss"] <= limit and math.isfinite(row["train_loss"])):
             kept = f"The best model so far is {self.directory.model}. " if self.history else ""
             multiplier = self.trainer.peaks[0] if self.trainer.config.optimizer == "auto" else 1
+            lower = max(min(multiplier / 3, 0.3), LOWEST_MULTIPLIER)
             raise InputError(
                 f"training diverged in epoch {row['epoch']}: the validation loss went from "
                 f"{self.first_loss:.3g} to {metrics['loss']:.3g}, and {row['skipped_steps']} steps "
                 f"had gradients that were not finite. {kept}Start again with --optimizer auto "
-                f"--lr {min(multiplier / 3, 0.3):.2g}, and check the labels with "
+                f"--lr {lower:.2g}, and check the labels with "
                 "`mlip-muon inspect`."
             )
         if row["skipped_steps"] and self.team.leads:
@@ -150,7 +159,7 @@ class Run:
     def save(self) -> None:
         trainer = self.trainer
         content = identity(trainer.config, trainer.dataset) | {
-            "literal": trainer.dataset.literal,
+            "split": tuple(torch.from_numpy(x) for x in (trainer.indices, self.held)),
             "elements": trainer.model.elements,
             "trainer": trainer.state_dict(),
             "limits": self.limits.state_dict() if self.limits else None,
@@ -197,12 +206,19 @@ class Run:
             "training": trainer.validate(trainer.indices),
             "validation": trainer.validate(self.held),
         }
-        model = self._finished(errors)
+        model, used = self._finished(errors), np.union1d(trainer.indices, self.held)
+        unfit = misfits(
+            trainer.dataset, used, frame_errors(model, trainer.dataset, used, self.team)
+        )
         if self.team.leads:
             self._publish(errors)
             plot_curve(self.history, directory.curve)
             plot_parity(predictions(model, trainer.dataset, self.held), directory.parity)
             logger.info("%s\nThe best model is %s.", error_table(errors), directory.model)
+            if trainer.config.init and self.best_loss == self.first_loss:
+                logger.info("No epoch beat the starting model, so it has that one's weights.")
+            if unfit:
+                logger.warning("%s", unfit)
             if trainer.config.error_bars:
                 logger.info("Making its error bars, %s.", directory.bars)
                 frames = trainer.dataset, trainer.indices, self.held

@@ -1,7 +1,7 @@
 """The model that a run starts from."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,9 +15,10 @@ from mlip_muon.potential import ModelConfig, Potential
 from mlip_muon.potential.limits import Limits
 from mlip_muon.training.config import TrainConfig
 from mlip_muon.training.distributed import Team
-from mlip_muon.training.metrics import predictions
+from mlip_muon.training.misfits import frame_errors
 
 EDGE_FEATURES = 35_000_000  # 40,000 edges of the default architecture
+SAME_ZERO = 0.1  # eV/atom; other settings of one method stay within it
 
 
 def most_edges(config: TrainConfig, team: Team) -> int:
@@ -79,18 +80,27 @@ def refit_shifts(
     indices: np.ndarray,
     team: Team,
     isolated: Mapping[int, float] | None = None,
+    *,
+    robust: bool = True,
 ) -> None:
     """Remove the part of the energy error that is a constant for each element."""
     references = reference_energies(dataset, isolated)
     for number, energy in references.items():
         if number in model.elements:
             model.shifts[model.elements.index(number)] = energy
-    residuals = torch.zeros(len(indices), dtype=torch.float64)
-    mine = slice(team.rank, None, team.size)
-    errors = [
-        labels.energy - p.energy for p, _, labels in predictions(model, dataset, indices[mine])
-    ]
-    if errors:
-        residuals[mine] = torch.cat(errors).cpu()
-    change = fit_shifts(dataset, indices, model.elements, team.total(residuals).numpy(), references)
+    residuals = frame_errors(model, dataset, indices, team)[:, 0]
+    change = fit_shifts(dataset, indices, model.elements, residuals, references, robust)
     model.shifts += torch.from_numpy(change).to(team.device)
+
+
+def has_same_zero(
+    model: Potential, dataset: Dataset, indices: np.ndarray, team: Team, known: Collection[int]
+) -> bool:
+    """Whether these frames' energies fit the shifts that the model has for the `known` elements."""
+    residuals = frame_errors(model, dataset, indices, team)[:, 0]
+    change = fit_shifts(dataset, indices, model.elements, residuals, known)
+    residuals -= dataset.composition[:, model.elements][indices] @ change
+    errors = (residuals / dataset.records["atoms"][indices])[np.isfinite(residuals)]
+    # Frames of a new kind have large errors, so it is enough if a quarter of them fit.
+    low, high = np.quantile(errors, [0.25, 0.75]) if len(errors) else (0, 0)
+    return bool(low <= SAME_ZERO and high >= -SAME_ZERO)

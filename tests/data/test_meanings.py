@@ -168,14 +168,26 @@ def test_a_gradient_is_minus_the_forces(written, name, options):
     assert_reads(written(frames), **options)
 
 
+def test_forces_belong_to_the_free_energy_of_their_own_calculation():
+    def energy(atoms, **options):
+        return next(read_frames(atoms, ReadConfig(**options))).labels["energy"].value
+
+    smeared = labelled(FRAMES[0], energy=-1.0, free_energy=-1.5, forces=FRAMES[0].get_forces())
+    assert energy(smeared) == -1.5 and energy(smeared, energy_key="energy") == -1.0
+    assert energy(labelled(smeared, energy=-1.0, free_energy=-1.5)) == -1.0
+    other = labelled(smeared, free_energy=-1.5)
+    other.info["REF_energy"], other.arrays["REF_forces"] = -3.0, smeared.get_forces()
+    assert energy(other) == -3.0
+
+
 def test_what_is_passed_over_is_said_once(written, caplog):
-    frames = stored(free_energy=-7.0)
+    frames = stored()
     for atoms in frames:
         atoms.arrays["virials"] = np.ones((len(atoms), 9))
     assert_reads(written(frames))
     frames[0].pbc = False
     summarise(frames[0], ReadConfig())
-    assert caplog.text.count("free_energy differs") == caplog.text.count("virials has a row") == 2
+    assert caplog.text.count("virials has a row") == 2
     assert "stress is dropped" in caplog.text
 
 
@@ -208,7 +220,7 @@ def test_one_file_in_other_units_is_named_among_many(written, caplog):
 
 
 def test_real_data_draw_no_warning(shared, caplog):
-    for folder in (x for x in (shared / "data").iterdir() if x.is_dir()):
+    for folder in (x for x in (shared / "data").iterdir() if any(x.glob("*.xyz"))):
         summarise(sorted(folder.glob("*.xyz")), ReadConfig())
     assert not caplog.text
 

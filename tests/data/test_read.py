@@ -18,7 +18,7 @@ from ase.constraints import FixAtoms
 from ase.stress import voigt_6_to_full_3x3_stress
 
 from mlip_muon.cli import main
-from mlip_muon.data import ReadConfig
+from mlip_muon.data import ReadConfig, extxyz, text
 from mlip_muon.data.read import read_frames
 from mlip_muon.data.summary import summarise
 from mlip_muon.errors import InputError
@@ -73,6 +73,7 @@ def saved(tmp_path):
         ("dft_energy", "dft_force", "dft_virial"),
         ("TotEnergy", "force", "virial"),
         ("Energy", "FORCES", "Stress"),
+        ("potential_energy", "forces", "stress"),
         ("free_energy", "forces", "REF_virials"),
     ],
 )
@@ -88,7 +89,8 @@ def test_usual_names_and_forms(saved, keys, form):
         "a=5' b=3'",
         'gap=2" note="it\'s energy=3"',
         "path=C:\\runs\\ face=[111",
-        "free_energy=-1.0",
+        "config_type=",
+        "note= tag=  REF_free_energy=-1.0",
         "by=Ångström",
     ],
 )
@@ -238,9 +240,7 @@ def vasprun(steps):
 
 def test_vasp_output_whole_and_cut(saved):
     atoms = Atoms("Cu", cell=[4, 4, 4], pbc=True)
-    expected = labelled(
-        atoms, energy=-1.25, forces=[[0.5, 0, 0]], stress=[-units.GPa] * 3 + [0] * 3
-    )
+    expected = labelled(atoms, energy=-1.5, forces=[[0.5, 0, 0]], stress=[-units.GPa] * 3 + [0] * 3)
     assert_reads(saved(vasprun(3), "vasprun.xml"), [expected] * 3)
     with pytest.raises(InputError, match="frame 3"):
         summarise(saved(vasprun(3)[:-200], "vasprun.xml"), ReadConfig())
@@ -282,7 +282,7 @@ def in_last(pattern, replacement):
 
 
 @pytest.mark.parametrize(
-    ("text", "words"),
+    ("content", "words"),
     [
         (xyz()[:-4], "truncated"),
         (xyz()[:-20], "columns"),
@@ -291,7 +291,8 @@ def in_last(pattern, replacement):
         (in_last(r"energy=\S+", "energy=None"), "not a number"),
         (in_last(r"energy=\S+", "energy=T"), "not a number"),
         (in_last(r"energy=\S+", "energy=1,5"), "shape"),
-        (in_last("energy=", "note= energy="), "did not read it"),
+        (in_last(r"energy=\S+", "energy="), "energy has no value"),
+        (in_last("energy=", "note= 5 = energy="), "did not read it"),
         (in_last("energy=", "energy=1 energy="), "twice"),
         (in_last(r"\S+\nCu", "inf\nCu"), "forces holds NaN"),
         (in_last(r"\S+\nCu", "*****\nCu"), "ASE cannot read"),
@@ -307,9 +308,9 @@ def in_last(pattern, replacement):
     ],
     ids=lambda x: x if len(x) < 40 else "",
 )
-def test_refusals_name_the_file_and_frame(saved, text, words):
+def test_refusals_name_the_file_and_frame(saved, content, words):
     with pytest.raises(InputError, match=f"frames.xyz, frame 3: .*{words}"):
-        summarise(saved(text), ReadConfig())
+        summarise(saved(content), ReadConfig())
 
 
 @pytest.mark.parametrize("name", ["a.traj", "a.db", "a.aselmdb", "a.xyz.gz"])
@@ -319,6 +320,75 @@ def test_binary_files_that_are_cut_are_refused(tmp_path, saved, name):
     for size in 0, len(content) // 2, len(content) - 30:
         with pytest.raises(InputError, match=name):
             summarise(saved(content[:size], name), ReadConfig())
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "repeated", "words"),
+    [
+        ("a.xyz.gz", "", "0", "a line over the limit"),
+        ("a.xyz.gz", "2\n", "a", "a line over the limit"),
+        ("a.xyz.gz", xyz(), "\n", "expected the number of atoms"),
+        ("a.xyz.gz", "9999\n\n", "H " * 400 + "\n", "over the limit of 50,000"),
+        ("OUTCAR.gz", " vasp\n", " ", "a line over the limit"),
+    ],
+    ids=range(5),
+)
+def test_a_compressed_file_is_not_unpacked_past_the_limits(
+    saved, monkeypatch, name, start, repeated, words
+):
+    for module in text, extxyz:
+        monkeypatch.setattr(module, "LONGEST_LINE", 1000)
+    monkeypatch.setattr(extxyz, "LONGEST_FRAME", 50_000)
+    packed = gzip.compress((start + repeated * (10**6 // len(repeated))).encode())
+    with pytest.raises(InputError, match=words):  # and not of the end, which is cut off
+        summarise(saved(packed[:-9], name), ReadConfig())
+
+
+def gaussian(orientation="Input", middle="", charge=0):
+    rule = " " + "-" * 69 + "\n"
+    return f""" Charge =  {charge} Multiplicity = {1 + charge}
+                          {orientation} orientation:
+{rule} Center     Atomic      Atomic             Coordinates (Angstroms)
+ Number     Number       Type             X           Y           Z
+{rule}      1          1           0        0.000000    0.000000    0.000000
+      2          1           0        0.000000    0.000000    0.700000
+{rule} SCF Done:  E(RB3LYP) =  -1.1000000000     A.U. after    9 cycles
+{middle}
+ Center     Atomic                   Forces (Hartrees/Bohr)
+ Number     Number              X              Y              Z
+{rule}      1        1           0.000000000    0.000000000   -0.030000000
+      2        1           0.000000000    0.000000000    0.030000000
+{rule} 1\\1\\GINC-NODE\\Force\\@
+ Normal termination of Gaussian 16
+"""
+
+
+ENTERING = " Entering Gaussian System, Link 0=g16\n"
+
+
+def test_gaussian_jobs_that_ase_reads_right(saved):
+    frequencies = " Link1:  Proceeding to internal job step number  2.\n" + gaussian()
+    (frame,) = read_frames(saved(ENTERING + gaussian() + frequencies, "a.log"), ReadConfig())
+    assert frame.labels["energy"].value == pytest.approx(-1.1 * 27.211386)
+    files = [saved(ENTERING + gaussian(charge=k), f"{k}.log") for k in (0, 1)]
+    with pytest.raises(InputError, match="H2 has charge 1 here"):
+        summarise(files, ReadConfig())
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("a.log", ENTERING + gaussian() * 2, "linked"),
+        ("a.log", ENTERING + gaussian("Standard"), "standard orientation"),
+        ("a.log", ENTERING + gaussian(middle=" Total Energy, E(TD-HF/TD-DFT) = -0.7"), "excited"),
+        ("OUTCAR", " POSITION     TOTAL-FORCE (eV/Angst) (ML)\n", "on-the-fly"),
+        ("vasprun.xml", vasprun(1).replace("<kp", '<i name="ML_LMLFF"> T </i><kp', 1), "ML_LMLFF"),
+    ],
+    ids=range(5),
+)
+def test_outputs_that_ase_would_misread_are_refused(saved, name, content, words):
+    with pytest.raises(InputError, match=f"{name}.*{words}"):
+        summarise(saved(content, name), ReadConfig())
 
 
 def test_a_shared_calculator_is_refused():

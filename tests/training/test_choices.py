@@ -72,7 +72,9 @@ def test_weights_reach_the_training(tmp_path):
     for weight in 1, 1e-3:
         for atoms in wrong:
             atoms.info["config_weight"] = weight
-        model = train(frames + wrong, tmp_path / str(weight), replace(CONFIG, epochs=6))
+        model = train(
+            frames + wrong, tmp_path / str(weight), replace(CONFIG, epochs=6, trust_labels=True)
+        )
         errors.append(evaluate(model, frames)["forces_rmse"])
     assert errors[1] < 0.5 * errors[0]
 
@@ -113,15 +115,21 @@ def test_a_run_from_a_model_without_repulsion_has_none(alloy_file, tmp_path):
         assert train(alloy_file, tmp_path / "b", config, resume=resume).radii is None
 
 
-def test_an_old_run_goes_on_with_the_labels_and_split_that_it_began_with(tmp_path):
+def test_an_old_run_goes_on_with_its_split_and_todays_reading(tmp_path, caplog):
     """Its frames declare units, weights and heads, and nickel is in a validation frame alone."""
     folder = ROOT / "tests/stored/3/declared"
     for name in "checkpoint.pt", "config.yaml":
         shutil.copy(folder / name, tmp_path)
+    frames, words = ase.io.read(folder / "frames.xyz", ":"), ["--out", str(tmp_path), "--resume"]
+    ase.io.write(tmp_path / "other.xyz", frames[::-1])
+    assert main(["train", str(tmp_path / "other.xyz"), *words]) == 2
     for _ in range(2):  # the second time from a checkpoint of today's format
-        assert main(["train", str(folder / "frames.xyz"), "--out", str(tmp_path), "--resume"]) == 0
-        resumed, unbroken = (load_potential(x / "model.safetensors") for x in (tmp_path, folder))
-        torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), atol=1e-5, rtol=0)
+        assert main(["train", str(folder / "frames.xyz"), *words]) == 0
+        saved = torch.load(tmp_path / "checkpoint.pt", weights_only=True)
+        kept, held = (x.tolist() for x in saved["split"])
+        assert held == [k for k, x in enumerate(frames) if "Ni" in x.symbols]
+        assert sorted(kept + held) == list(range(len(frames))) and len(saved["history"]) == 2
+    assert caplog.text.count("their labels differ") == 1
 
 
 def test_errors_by_kind_and_element_and_the_predictions(tmp_path, capsys):

@@ -16,7 +16,7 @@ from ase.build import bulk
 from mlip_muon.calculator import PotentialCalculator
 from mlip_muon.errors import InputError
 from mlip_muon.potential import ModelConfig, load_potential
-from mlip_muon.training import TrainConfig, checkpoint, evaluate, train
+from mlip_muon.training import TrainConfig, checkpoint, evaluate, loop, train
 from mlip_muon.training.loop import Trainer
 from tests.conftest import ROOT
 from tests.optim.reference import assert_same
@@ -64,24 +64,41 @@ def test_it_learns_and_writes_its_files(tmp_path, optimizer):
     ("options", "name"),
     [
         ({}, "auto"),
-        ({"lr": 0.1}, "soap"),
+        ({"lr": 0.1}, "auto"),
         ({"soap_power": 0.5}, "soap"),
-        ({"optimizer": "auto", "lr": 0.5}, "auto"),
+        ({"optimizer": "soap", "lr": 0.5}, "soap"),
     ],
 )
-def test_a_rate_with_no_optimizer_named_is_soaps(alloy_file, tmp_path, caplog, options, name):
+def test_the_optimizer_is_auto_unless_another_is_named(alloy_file, tmp_path, options, name):
     train(alloy_file, tmp_path, replace(CONFIG, epochs=1, **options))
     saved = torch.load(tmp_path / "checkpoint.pt", weights_only=True)
     assert saved["trainer"]["optimizer"]["param_groups"][0]["rule"] == name
     assert f"optimizer: {name}" in (tmp_path / "config.yaml").read_text()
-    assert ("Training with soap" in caplog.text) == (name == "soap")
 
 
 def test_a_resumed_run_keeps_its_optimizer(alloy_file, tmp_path):
-    train(alloy_file, tmp_path, replace(CONFIG, epochs=1, optimizer="soap"))
+    train(alloy_file, tmp_path, replace(CONFIG, epochs=1, optimizer="soap", lr=0.02))
     before = outcome(tmp_path)
-    train(alloy_file, tmp_path, replace(CONFIG, epochs=1), resume=True)
+    train(alloy_file, tmp_path, replace(CONFIG, epochs=1, lr=0.02), resume=True)
     assert_same(outcome(tmp_path), before)
+
+
+def test_a_rate_that_the_optimizer_refuses_is_a_users_error(alloy_file, tmp_path, monkeypatch):
+    def refusing(*_, **options):
+        raise ValueError(f"lr is {options['lr']}, which looks like Adam's.")
+
+    monkeypatch.setattr(loop, "Auto", refusing)
+    with pytest.raises(InputError, match=r"like Adam's\. Leave --lr out, or give --optimizer"):
+        train(alloy_file, tmp_path / "run", replace(CONFIG, lr=1e-3))
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_log_file_gets_a_few_lines_and_no_bar(alloy_file, tmp_path, capsys, caplog, monkeypatch):
+    caplog.set_level("INFO", "mlip_muon")
+    monkeypatch.setattr("mlip_muon.training.run.LOGGED_EPOCHS", 2)
+    train(alloy_file, tmp_path, replace(CONFIG, epochs=4))
+    lines = [x.partition(":")[0] for x in caplog.messages if x.startswith("Epoch")]
+    assert lines == ["Epoch 2 of 4", "Epoch 4 of 4"] and "\r" not in capsys.readouterr().err
 
 
 def test_the_history_has_the_rate_in_use(alloy_file, tmp_path):
@@ -258,8 +275,23 @@ def test_fine_tuning_at_the_default_rate_keeps_what_was_learned(tmp_path):
         calculator.calculate(atoms)
         frames.append(labelled(atoms, **{k: calculator.results[k] for k in ("energy", "forces")}))
     config = TrainConfig(epochs=2, init=str(path), device="cpu", error_bars=False)
-    gentle, harsh = (
-        evaluate(train(frames, tmp_path / str(lr), replace(config, lr=lr)), frames)["forces_rmse"]
-        for lr in (None, 0.1)
-    )
-    assert gentle < 0.082 < harsh  # eV/Å: the model's own RMSE against DFT
+    assert evaluate(train(frames, tmp_path / "gentle", config), frames)["forces_rmse"] < 0.082
+    # eV/Å: the model's own RMSE against DFT. A harsh rate loses to the starting model.
+    harsh = train(frames, tmp_path / "harsh", replace(config, optimizer="soap", lr=0.1))
+    assert outcome(tmp_path / "harsh")[-1][-1]["val_forces_rmse"] > 0.082
+    assert_same(list(harsh.parameters()), list(load_potential(path).parameters()))
+
+
+def test_fine_tuning_keeps_the_isolated_atoms_unless_the_zero_of_energy_is_another(tmp_path):
+    config = replace(CONFIG, epochs=10, isolated_atoms={"Cu": 0.3, "Au": 0.5})
+    train(emt_frames(12), tmp_path, config)
+    config = replace(CONFIG, epochs=1, init=str(tmp_path / "model.safetensors"))
+    for resume in False, True:
+        tuned = train(emt_frames(6, seed=1), tmp_path / "same", config, resume=resume)
+        assert tuned.card["isolated"] == [29, 79] and tuned.shifts.tolist() == [0.3, 0.5]
+    frames = [
+        labelled(x, energy=x.get_potential_energy() - 2 * len(x), forces=x.get_forces())
+        for x in emt_frames(6, seed=1)
+    ]
+    tuned = train(frames, tmp_path / "other", config)
+    assert not tuned.card["isolated"] and evaluate(tuned, frames)["energy_per_atom_mae"] < 0.1
