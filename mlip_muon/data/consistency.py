@@ -68,7 +68,8 @@ def _contradiction(sample: Sample) -> tuple[str, str] | None:
     size = np.sqrt(np.median(rows["forces_squared"] / rows["atoms"]) / 3)
     is_opposed = energy.correlation < -0.5
     is_flipped = quality > FITS and stiff < 0 and (is_opposed or size > AT_REST)
-    if quality < FITS_WELL and len(overlaps) >= FEWEST:  # the closest atoms still push apart
+    is_unsure = quality < FITS_WELL or soft <= 0
+    if is_unsure and len(overlaps) >= FEWEST:  # the closest atoms still push each other apart
         is_flipped |= np.quantile([np.trace(overlap) for overlap, _ in overlaps], 0.75) < -0.3
     if is_flipped and energy.correlation <= 0:
         return "sign", (
@@ -77,7 +78,7 @@ def _contradiction(sample: Sample) -> tuple[str, str] | None:
             + ". If they are the energy's gradient, give --forces-sign gradient. If only this "
             "file's are, rename its column to gradient."
         )
-    if quality < FITS_WELL or soft <= 0:
+    if is_unsure:
         return None
     if energy.correlation < -0.9:
         return "energies", (

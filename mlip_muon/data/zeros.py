@@ -13,6 +13,7 @@ SMALLEST = 0.02  # eV/atom. Other k-points alone can shift a cell by nearly as m
 GROSS = 10.0  # eV/atom, more than any binding energy
 ALIKE = 1.5  # times the distance at which frames of one side find their nearest
 FEWEST, SHARE = 4, 0.1  # frames on each side of a step within a file. Fewer are outliers.
+SUSPECTS = 20  # files of each formula that are held against the rest
 REMEDY = (
     "These are two zeros of energy, as other programs, settings or charges give, and no potential "
     "can fit both. Train on one of the sets, shift one's energies, or give one's frames "
@@ -38,8 +39,7 @@ def _steps(sample: Sample) -> Iterator[str]:
             continue
         values, files, distances = left[places], origins[places], sample.distances(places)
         trends = np.column_stack([predicted, densities, densities**2])[places]
-        names, counts = np.unique(files, return_counts=True)
-        for name in names[np.argsort(counts, kind="stable")] if len(names) > 1 else ():
+        for name in _suspects(files, values):
             side = files == name
             if step := _step(values, trends, distances, side, OUTLYING / 2):
                 other = files[~side][distances[side][:, ~side].min(0).argmin()]
@@ -52,6 +52,16 @@ def _steps(sample: Sample) -> Iterator[str]:
             indices = sample.indices[places]
             one, other = (sample.dataset.places[indices[x][0]] for x in (side, ~side))
             yield _said(f"many frames, such as {one},", step, f"like frames, such as {other}")
+
+
+def _suspects(files: np.ndarray, values: np.ndarray) -> list[str]:
+    """The files that lie furthest from the rest. Of two, the smaller is called the odd one."""
+    names, counts = np.unique(files, return_counts=True)
+    middle, sizes = np.median(values), dict(zip(names.tolist(), counts.tolist(), strict=True))
+    gaps = {
+        x: abs(np.median(values[files == x]) - middle) for x in sizes if 1 < sizes[x] < len(files)
+    }
+    return sorted(sorted(gaps, key=gaps.__getitem__)[-SUSPECTS:], key=sizes.__getitem__)
 
 
 def _step(

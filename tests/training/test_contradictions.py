@@ -190,3 +190,11 @@ def test_the_reference_contradictions_that_have_a_right_reading(shared):
     for name in "potential_energy.xyz", "empty_value.xyz":
         dataset = Dataset(folder / name, 3.0)
         assert dataset.records["energy"] == [-228.5] and dataset.structure(0).pbc.all()
+
+
+@pytest.mark.parametrize(("name", "every"), [("alloy/train.xyz", 80), ("crystals/test.xyz", 4)])
+def test_the_sign_of_real_forces_that_a_pair_potential_hardly_fits(shared, name, every):
+    frames = ase.io.read(shared / "data" / name, f"::{every}")
+    accepted(frames)
+    with pytest.raises(InputError, match="wrong sign"):
+        accepted(changed(frames, forces=-1))
