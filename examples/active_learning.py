@@ -43,9 +43,9 @@ small = "--model.cutoff 3.5 --model.layers 2 --model.l-max 1 --model.width 8"
 run(f"train cold.xyz --out first --epochs 12 {small}")
 
 atoms, visited = crystal.copy(), []
-atoms.calc = PotentialCalculator("first/model.safetensors", error_limit=1.0, check_every=20)
+atoms.calc = PotentialCalculator("first/model.safetensors", error_limit="auto", check_every=20)
 dynamics = Langevin(atoms, 5 * units.fs, temperature_K=2000, friction=0.05, fixcm=False, rng=rng)
-dynamics.attach(lambda: visited.append(atoms.copy()), interval=4)
+dynamics.attach(lambda: visited.append(atoms.copy()), interval=2)
 with suppress(TooUncertain):  # from there on, the frames would be nonsense
     dynamics.run(100)
 ase.io.write("visited.xyz", visited)

@@ -5,13 +5,12 @@ import warnings
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from ase import Atoms
 from ase.calculators.calculator import Calculator, all_changes
-from ase.data import chemical_symbols
 from torch import Tensor
 
 from mlip_muon.compiler import require_compiler
@@ -25,6 +24,7 @@ from mlip_muon.potential.bars import bars_path, load_bars
 from mlip_muon.potential.compile import Compiled, tensors_of, with_spare_frame
 from mlip_muon.potential.device import choose_device
 from mlip_muon.potential.export import SUFFIXES, Exported, load_exported
+from mlip_muon.potential.lone_atoms import check_lone_atoms, lone_atoms_remark
 from mlip_muon.potential.storage import restored
 from mlip_muon.sensitivity.error_bars import ErrorBars
 
@@ -48,8 +48,9 @@ class PotentialCalculator(Calculator):
         compile: Compile the model at the first call. It needs a C++ compiler.
         skin: The neighbour list's margin, in Å.
         error_bars: Their file. By default, the one that `train` put beside the model's.
-        error_limit: Raise `TooUncertain` once an atom's error bar passes this, in eV/Å.
-        check_every: How many calculations share one check of that limit, which costs 12.
+        error_limit: Raise `TooUncertain` once an atom's error bar passes this, in eV/Å. "auto" is
+            three times the greatest bar on the validation frames.
+        check_every: How many calculations share one check of that limit, which costs 13.
     """
 
     implemented_properties = ["energy", "free_energy", "energies", "forces", "stress"]  # noqa: RUF012
@@ -63,13 +64,18 @@ class PotentialCalculator(Calculator):
         compile: bool = False,
         skin: float = 0.5,
         error_bars: str | PathLike[str] | None = None,
-        error_limit: float | None = None,
+        error_limit: float | Literal["auto"] | None = None,
         check_every: int = 50,
     ) -> None:
         super().__init__()
         check_range("skin", skin, 0, 10)
         check_range("check_every", check_every, 1, 1e12)
-        if error_limit is not None:
+        if isinstance(error_limit, str | bool):
+            if str(error_limit).lower() != "auto":
+                raise InputError(
+                    f'error_limit is {error_limit!r}. Give "auto", or eV/Å as a number.'
+                )
+        elif error_limit is not None:
             check_range("error_limit", error_limit, 0, 1e6)
         needs_bars = error_bars is not None or error_limit is not None
         if error_bars is None and not isinstance(model, Potential):
@@ -106,10 +112,13 @@ class PotentialCalculator(Calculator):
             self._function = _as_function(model, compile)
         self._arguments["model"], self.neighbours = model, SkinList(cutoff, skin)
         self._guessed = sorted(set(self.elements) - set(isolated))  # as isolated atoms
-        self._calculations = 0
+        self._calculations, self._has_warned = 0, False
         self._bars: ErrorBars | None = None
         if needs_bars:
             self._loaded_bars()
+        self.error_limit = (
+            self._loaded_bars().limit if isinstance(error_limit, str) else error_limit
+        )
 
     def _loaded_bars(self) -> ErrorBars:
         if self._bars is None:
@@ -161,7 +170,7 @@ class PotentialCalculator(Calculator):
             raise InputError("there are no atoms to calculate.")
         check_elements(atoms.numbers, self.elements)
         pairs, vectors = self.neighbours(atoms)
-        self._warn_of_lone_atoms(atoms.numbers, pairs)
+        self._check_lone_atoms(atoms.numbers, pairs)
         volume = stress_volume(atoms)
         inputs = (
             torch.tensor(atoms.numbers, dtype=torch.int64),
@@ -179,28 +188,25 @@ class PotentialCalculator(Calculator):
         if np.isfinite(volume):
             self.results["stress"] = stress
 
-    def _warn_of_lone_atoms(self, numbers: np.ndarray, pairs: np.ndarray) -> None:
-        if not self._guessed:
-            return
-        lone = numbers[np.bincount(pairs.ravel(), minlength=len(numbers)) == 0]
-        if symbols := [chemical_symbols[z] for z in self._guessed if z in lone]:
-            self._guessed = []
-            warnings.warn(
-                f"an atom of {' and '.join(symbols)} has no neighbour, and the model has no record "
-                "of an isolated atom's energy, so cohesive and dissociation energies may be off by "
-                "several eV. Train with --isolated-atoms.",
-                stacklevel=2,
-            )
+    def _check_lone_atoms(self, numbers: np.ndarray, pairs: np.ndarray) -> None:
+        """Beside others, one has the right force, and must not end a run by evaporating."""
+        if not len(pairs):
+            check_lone_atoms(numbers, self._guessed)
+        elif self._guessed and not self._has_warned:
+            lone = numbers[np.bincount(pairs.ravel(), minlength=len(numbers)) == 0]
+            if remark := lone_atoms_remark(lone, self._guessed):
+                self._has_warned = True
+                warnings.warn(remark, stacklevel=2)
 
     def _check_limit(self, atoms: Atoms) -> None:
         """A failed check is not counted, so the next structure is checked too."""
-        limit = self._arguments["error_limit"]
+        limit = self.error_limit
         if limit is not None and self._calculations % self._arguments["check_every"] == 0:
             bars = self.get_error_bars(atoms)
             if bars[worst := int(bars.argmax())] > limit:
                 error = TooUncertain(
                     f"the force on atom {worst} ({atoms.symbols[worst]}) has an error bar of "
-                    f"{bars[worst]:.3g} eV/Å, past the limit of {limit:g}, after "
+                    f"{bars[worst]:.3g} eV/Å, past the limit of {limit:.3g}, after "
                     f"{self._calculations} calculations. Label frames like this one and fine-tune, "
                     "or raise error_limit."
                 )

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import ase.io
 import numpy as np
+import torch
 from ase import Atoms, units
 from ase.build import bulk
 from ase.data import chemical_symbols, covalent_radii
@@ -16,6 +17,7 @@ from matplotlib.figure import Figure
 from scipy.optimize import linprog
 
 from mlip_muon.calculator import PotentialCalculator
+from mlip_muon.data import make_graph
 from mlip_muon.potential import Potential, load_potential
 from mlip_muon.potential.limits import Limits
 
@@ -71,11 +73,12 @@ def deepest_hole(model: Potential, limits: Limits, frames: list[Atoms]) -> tuple
     state is the lowest mixture of the `frames`. Where none has its composition, it is the same
     structure's lowest at longer distances.
     """
-    calculator = PotentialCalculator(model, skin=0)
 
     def point(atoms: Atoms) -> np.ndarray:
         shares = [(atoms.numbers == z).mean() for z in model.elements]
-        return np.array([*shares, calculator.get_potential_energy(atoms) / len(atoms)])
+        with torch.no_grad():  # the calculator would refuse a dimer that is pulled apart
+            energy = model(make_graph(atoms, model.config.cutoff)).energy.item()
+        return np.array([*shares, energy / len(atoms)])
 
     known, lowest = np.array([point(atoms) for atoms in frames[:100]]), [np.inf, np.inf]
 

@@ -1,16 +1,20 @@
 """`ErrorBars`, on a linear model for which it is known where the data fix the forces."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
 from ase import Atoms
+from ase.build import bulk
 from scipy.stats import spearmanr
 from torch import nn
 
 from mlip_muon import ErrorBars
 from mlip_muon.errors import InputError
-from mlip_muon.sensitivity import calibration, choosing
+from mlip_muon.sensitivity import calibration, choosing, kronecker
 from mlip_muon.sensitivity.subspace import free_directions
+from mlip_muon.sensitivity.surroundings import Neighbourhood
 
 
 class Field(nn.Module):
@@ -118,6 +122,10 @@ def test_saved_bars_give_the_same_for_their_own_model_alone(model, bars, tmp_pat
     loaded, atoms = ErrorBars.load(path, model, model), at(3, 7, 15)
     np.testing.assert_array_equal(loaded(atoms), bars(atoms))
     assert loaded.factor(0.9) == bars.factor(0.9) > bars.factor(0.5)
+    assert loaded.limit == bars.limit
+    for twin in copy.deepcopy(model), copy.deepcopy(model).requires_grad_(False):
+        with pytest.raises(InputError, match=r"does not depend|without a graph"):
+            ErrorBars.load(path, model, twin)(atoms)
     with pytest.raises(InputError, match="another model"):
         ErrorBars.load(path, other := Field(), other)
     path.write_bytes(path.read_bytes()[:-4] + b"1234")
@@ -155,3 +163,38 @@ def test_a_wrong_function_is_named(model):
     ]:
         with pytest.raises(InputError, match=words):
             ErrorBars(model, forces, [at(1.0)], probes=2)
+
+
+def test_the_users_reduced_precision_is_set_aside_and_comes_back(model, bars):
+    expected, seen = bars(at(3, 7)), []
+
+    def forces(atoms):
+        seen.append(torch.backends.mkldnn.matmul.fp32_precision)
+        return model(atoms)
+
+    before = torch.backends.mkldnn.matmul.fp32_precision
+    torch.backends.mkldnn.matmul.fp32_precision = "tf32"
+    try:
+        with torch.autocast("cpu"):
+            np.testing.assert_array_equal(bars(at(3, 7)), expected)
+            ErrorBars(model, forces, [at(1.0)], probes=2).select([at(2.0)], 1)
+        assert set(seen) == {"ieee"} and torch.backends.mkldnn.matmul.fp32_precision == "tf32"
+    finally:
+        torch.backends.mkldnn.matmul.fp32_precision = before
+    with pytest.raises(InputError, match="16 bits"):
+        ErrorBars(model.bfloat16(), model, [at(1.0)])
+
+
+def test_the_features_have_steinhardts_bond_order_however_the_crystal_is_given():
+    channels, crystal = np.zeros(119, int), bulk("Ar", a=5.6)  # one shell is in range
+    (features,) = Neighbourhood(crystal).features(channels)
+    q = features[48:].reshape(6, 4)[:, 2] / features[8]
+    np.testing.assert_allclose(q, [0, 0, 0, 0.19094, 0, 0.57452], atol=1e-5)
+    turned = crystal.repeat((2, 1, 3))
+    turned.rotate(37, (1, 2, 3), rotate_cell=True)
+    np.testing.assert_allclose(Neighbourhood(turned).features(channels) - features, 0, atol=1e-7)
+
+
+def test_a_blocks_entries_are_masked_on_the_weights_device():
+    found = kronecker._entries(torch.ones(4, device="meta"), torch.tensor([[[0, -1]]]))
+    assert found.is_meta and found.shape == (1, 1, 2)

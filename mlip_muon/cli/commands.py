@@ -85,8 +85,32 @@ def _select(parser: Parser, words: Sequence[str]) -> None:
     flags = parser.read(words)
     model = load_potential(flags.model).to(choose_device(flags.device))
     bars = load_bars(bars_path(flags.model), model)
-    pool = write_selection(bars, flags.candidates, flags.count, flags.out)
+    pool = write_selection(bars, flags.candidates, flags.count, flags.out, model.config.cutoff)
     print(f"Wrote {flags.count} of {pool} frames to {flags.out}.")
+
+
+def _refresh(parser: Parser, words: Sequence[str]) -> None:
+    """Give a stored model today's limits and error bars, and leave its weights."""
+    from mlip_muon.data import ReadConfig
+    from mlip_muon.potential.bars import bars_path
+    from mlip_muon.training.refresh import refresh
+
+    parser.add_argument("model", help="A model.safetensors, which stays as it is.")
+    parser.add_argument("data", nargs="+", help="All the files that it was trained on.")
+    parser.add_argument(
+        "--validation",
+        nargs="+",
+        required=True,
+        help="Files of frames with forces that it was not trained on.",
+    )
+    parser.add_argument("--out", required=True, help="The new .safetensors.")
+    parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:N or auto.")
+    parser.add_argument("--compile", action="store_true", help="Faster; needs a C++ compiler.")
+    add_options(parser, ReadConfig)
+    flags = parser.read(words)
+    files = flags.model, flags.data, flags.validation, Path(flags.out)
+    refresh(*files, build(ReadConfig, flags), flags.device, flags.compile)
+    print(f"Wrote {flags.out} and {bars_path(flags.out)}.")
 
 
 def _compare(parser: Parser, words: Sequence[str]) -> None:
@@ -162,6 +186,7 @@ COMMANDS = {
     "evaluate": _evaluate,
     "inspect": _inspect,
     "select": _select,
+    "refresh": _refresh,
     "compare": _compare,
     "export": _export,
 }

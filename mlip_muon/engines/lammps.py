@@ -1,7 +1,10 @@
 """An ASE calculator's forces in LAMMPS, through `fix external`."""
 
+import re
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +16,14 @@ from mlip_muon.errors import InputError
 
 FIX = "mlip_muon"
 TENSOR_ORDER = [0, 1, 2, 0, 0, 1], [0, 1, 2, 1, 2, 2]  # LAMMPS's: xx, yy, zz, xy, xz, yz
+# LAMMPS runs fixes in the order of their definition, and ours cannot be put before the user's.
+# These styles do not read the forces before ours are added. Those in capitals are LAMMPS's own.
+MAY_COME_FIRST = re.compile(
+    r"(nve|nvt|npt|nph|temp|press|langevin|heat|ehex|viscous|viscosity|thermal|momentum|recenter"
+    r"|deform|box|move|addforce|addtorque|spring|wall|indent|efield|gravity|drag|restrain|external"
+    r"|plumed|colvars|ave|print|vector|halt|balance|property|store/state|dt/reset|deposit"
+    r"|evaporate|[A-Z][A-Z_]*)(/.*)?"
+)
 
 
 @contextmanager
@@ -20,9 +31,12 @@ def external_forces(lmp: Any, calculator: Calculator, elements: Sequence[str]) -
     """Inside it, LAMMPS adds the calculator's energy, forces and virial to its own.
 
     `lmp` is a `lammps.lammps` that has its box, and `elements` has a symbol for each atom type.
+    A fix that reads or sets forces, as `setforce` and `shake` do, must be defined inside.
     An error of the calculator's ends the run, and is raised on leaving.
     """
     numbers = _checked_numbers(lmp, elements)
+    _check_run_style(lmp)
+    _check_fixes(lmp)
     failures: list[BaseException] = []
 
     def callback(_: Any, step: int, count: int, tags: Any, positions: Any, forces: Any) -> None:
@@ -30,6 +44,7 @@ def external_forces(lmp: Any, calculator: Calculator, elements: Sequence[str]) -
         if failures:
             return
         try:
+            _check_run_style(lmp)  # it may be set inside, and a run's set-up still comes here
             order = np.argsort(np.ravel(tags))  # LAMMPS sorts its atoms anew as they move
             types = lmp.numpy.extract_atom("type")[:count]
             atoms = Atoms(numbers[types[order] - 1], positions[order], **_box(lmp))
@@ -64,6 +79,28 @@ def _checked_numbers(lmp: Any, elements: Sequence[str]) -> np.ndarray:
             "first, and give a list with a chemical symbol for each type."
         )
     return np.array([atomic_numbers[symbol] for symbol in elements])
+
+
+def _check_run_style(lmp: Any) -> None:
+    if lmp.extract_global("respa_levels"):
+        raise InputError(
+            "LAMMPS has `run_style respa`, which never applies the forces of `fix external`. "
+            "Use `run_style verlet`."
+        )
+
+
+def _check_fixes(lmp: Any) -> None:
+    with tempfile.TemporaryDirectory() as folder:  # the library gives no fix's style
+        path = Path(folder, "fixes")
+        lmp.command(f'info fixes out overwrite "{path}"')
+        styles = re.findall(r"style = ([^\s,]+)", path.read_text())
+    for name, style in zip(lmp.available_ids("fix"), styles, strict=True):
+        if not MAY_COME_FIRST.fullmatch(style):
+            raise InputError(
+                f"`fix {name}` ({style}) is defined before the potential, and would act before its "
+                f"forces are added. Move it into the `with` block, after `unfix {name}` if an "
+                "earlier block has left it."
+            )
 
 
 def _box(lmp: Any) -> dict[str, Any]:

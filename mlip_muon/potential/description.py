@@ -9,7 +9,6 @@ from ase.data import chemical_symbols
 
 from mlip_muon.potential.bars import bars_path, load_bars
 from mlip_muon.potential.model import Potential
-from mlip_muon.potential.repulsion import OUTER
 from mlip_muon.potential.storage import load_potential
 
 
@@ -38,8 +37,8 @@ def describe(path: str | PathLike[str]) -> dict[str, Any]:
 
 def _distances(model: Potential, a: int, b: int) -> dict[str, float | None]:
     shortest = repulsion = None
-    if model.radii is not None:
-        repulsion = min(OUTER * (model.radii[a] + model.radii[b]).item(), model.config.cutoff)
+    if model.core is not None:
+        repulsion = model.core[a, b].item()
         if (limits := model.limits) is not None:
             repulsion = max(repulsion, limits.reach[a, b].item())
             shortest = limits.shortest[a, b].item() if limits.frames[a, b] else None

@@ -8,6 +8,7 @@ from ase.data import covalent_radii
 from mlip_muon.nn.linear import ElementLinear
 from mlip_muon.potential.limits import Limits
 from mlip_muon.potential.model import Potential
+from mlip_muon.potential.repulsion import usual_core
 from mlip_muon.potential.storage import restored
 
 
@@ -24,14 +25,16 @@ def with_elements(model: Potential, more: Sequence[int]) -> Potential:
     for name in "embedding.weight", "shifts":
         state[name] = state[name][rows]
     if model.radii is not None:
-        is_old, usual = torch.tensor([z in known for z in elements]), covalent_radii[elements]
-        state["radii"] = torch.where(is_old, model.radii[rows], torch.tensor(usual))
-    if model.limits is not None:  # no frame has had a new element
-        is_pair_old = is_old & is_old[:, None]
-        for name, empty in Limits(len(elements), model.config.cutoff).state_dict().items():
-            if empty.ndim:
-                old = state[f"limits.{name}"][rows][:, rows]
-                state[f"limits.{name}"] = old if name == "reach" else old.where(is_pair_old, empty)
+        is_old = torch.tensor([z in known for z in elements], device=model.radii.device)
+        usual = model.radii.new_tensor(covalent_radii[elements])
+        radii = state["radii"] = model.radii[rows].where(is_old, usual)
+        tables = {"core": usual_core(radii, model.config.cutoff)}
+        if model.limits is not None:  # no frame has had a new element
+            empty = Limits(len(elements), model.config.cutoff).to(radii.device)
+            tables |= {"limits.shortest": empty.shortest, "limits.frames": empty.frames}
+            tables["limits.reach"] = empty.overlap(radii)
+        for name, table in tables.items():
+            state[name] = state[name][rows][:, rows].where(is_old & is_old[:, None], table)
     for name, layer in model.named_modules():
         if isinstance(layer, ElementLinear):
             parts = zip(layer.weight.detach().split(layer.sizes), layer.shapes, strict=True)

@@ -17,7 +17,7 @@ from mlip_muon.nn.radial import radial_basis
 from mlip_muon.potential.config import ModelConfig
 from mlip_muon.potential.derivatives import Prediction, differentiate
 from mlip_muon.potential.limits import Limits, pair_kinds, per_atom, tapered
-from mlip_muon.potential.repulsion import core_share, zbl
+from mlip_muon.potential.repulsion import core_share, usual_core, zbl
 
 # What the weights mean. It is part of the state dict, so that they keep that meaning.
 # Revision 1 has Bessel functions, and divides messages by the neighbours rather than their root.
@@ -43,6 +43,7 @@ class Potential(nn.Module):
     numbers: Tensor
     revision: Tensor
     radii: Tensor | None  # [elements] in Å; None without repulsion
+    core: Tensor | None  # [elements, elements] in Å: inside it, a pair's learnt part fades into ZBL
     limits: Limits | None  # of its data; `train` sets them, for a model with repulsion
     card: dict[str, Any]  # what `train` says of it, as JSON
 
@@ -64,6 +65,7 @@ class Potential(nn.Module):
         self.register_buffer("revision", torch.tensor(REVISION))
         radii = torch.tensor(covalent_radii[list(self.elements)]) if repulsion else None
         self.register_buffer("radii", radii)
+        self.register_buffer("core", None if radii is None else usual_core(radii, config.cutoff))
         self.register_module("limits", None)
         self.card = {}
 
@@ -106,9 +108,9 @@ class Potential(nn.Module):
         basis = radial_basis(held, cutoff, self.config.radial_basis, is_first)
         shifts = (is_element * self.shifts).sum(-1) / is_element.sum(-1)  # 0 / 0 if unknown
         fixed = shifts
-        if self.radii is not None:
-            bonds = (is_element * self.radii).sum(-1).to(self.dtype)[graph.pairs].sum(1)
-            share = core_share(held, bonds, cutoff)
+        if self.core is not None:
+            core = self.core.flatten().to(self.dtype)[pair_kinds(graph, self.numbers)]
+            share = core_share(held, core)
             # The radial network has no bias, so a pair with no basis sends no message.
             basis = basis * (1 - share).unsqueeze(-1)
             charges = graph.numbers[graph.pairs].to(self.dtype)
@@ -125,11 +127,17 @@ class Potential(nn.Module):
             features = layer(features, one_hot, edges, gain)
         learned = self.readout.mix(features)[0].flatten().double()
         energies = learned * self.scale + fixed
-        if limits is None:
+        if limits is None or self.radii is None:
             return energies
+        bonds = (is_element * self.radii).sum(-1).to(self.dtype)[graph.pairs].sum(1)
         # Many neighbours at once can leave the data though no single one is too close.
         alone = shifts + per_atom((nuclear * tapered(lengths, cutoff) / 2).double(), graph)
         return energies + limits.crowded_share(graph, lengths, bonds) * (alone - energies)
+
+    def withdraw_core(self, limits: Limits) -> None:
+        """Before training: leave every distance that these `limits` allow to the network."""
+        if self.core is not None:
+            self.core = self.core.minimum(limits.reach.to(self.core))
 
     def fuse(self, enabled: bool = True) -> Self:
         """Use generated kernels for the convolutions on the CPU. They need a C++ compiler."""
@@ -144,9 +152,13 @@ class Potential(nn.Module):
         if f"{prefix}neighbours" in state_dict:  # a whole state, not some of the weights
             state_dict.setdefault(f"{prefix}revision", torch.tensor(1))
             if f"{prefix}radii" not in state_dict:
-                self.radii = None
-            elif self.radii is None:
-                self.radii = torch.empty_like(self.shifts)
+                self.radii = self.core = None
+            else:
+                core = usual_core(state_dict[f"{prefix}radii"], self.config.cutoff)
+                state_dict.setdefault(f"{prefix}core", core)
+                if self.radii is None:
+                    self.radii = torch.empty_like(self.shifts)
+                    self.core = self.shifts.new_empty(core.shape)
             if f"{prefix}limits.reach" not in state_dict:
                 self.limits = None
             elif self.limits is None:
@@ -154,7 +166,9 @@ class Potential(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state["_buffers"].setdefault("radii", None)  # pickled before there was repulsion
+        radii = state["_buffers"].setdefault("radii", None)  # older pickles lack these
+        core = None if radii is None else usual_core(radii, state["config"].cutoff)
+        state["_buffers"].setdefault("core", core)
         state["_modules"].setdefault("limits", None)
         super().__setstate__({"card": {}} | state)
 

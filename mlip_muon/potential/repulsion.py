@@ -18,10 +18,14 @@ def zbl(lengths: Tensor, charges: Tensor) -> Tensor:
     return COULOMB * charges[:, 0] * charges[:, 1] / lengths * screening
 
 
-def core_share(lengths: Tensor, bonds: Tensor, cutoff: float) -> Tensor:
-    """[pairs]: 1 up to `INNER` times the `bonds`, and 0 from `OUTER` or the cutoff on. All in Å."""
-    reach = (OUTER * bonds).clamp(max=cutoff)
-    return smooth_step((1 - lengths / reach) / (1 - INNER / OUTER))
+def usual_core(radii: Tensor, cutoff: float) -> Tensor:
+    """[elements] -> [elements, elements] in Å: where the core begins, unless data lie inside."""
+    return (OUTER * (radii + radii[:, None])).clamp(max=cutoff)
+
+
+def core_share(lengths: Tensor, core: Tensor) -> Tensor:
+    """[pairs] in Å -> [pairs]: 0 outside the `core`, and 1 from `INNER / OUTER` of it inwards."""
+    return smooth_step((1 - lengths / core) / (1 - INNER / OUTER))
 
 
 def smooth_step(t: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from mlip_muon.potential.config import ModelConfig
 from mlip_muon.potential.model import Potential
 from mlip_muon.tensor_file import fingerprint, read_tensors, write_tensors
 
-FORMAT, KEY = 4, "mlip_muon"
+FORMAT, KEY = 5, "mlip_muon"
 
 
 def save_potential(model: Potential, path: str | PathLike[str]) -> None:

@@ -1,9 +1,10 @@
 """The expected size of a trained model's force errors, from its curvature."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -15,25 +16,29 @@ from mlip_muon.data.dataset import check_elements
 from mlip_muon.data.labels import Finder
 from mlip_muon.data.neighbours import check_geometry
 from mlip_muon.errors import InputError, check_range, located
-from mlip_muon.sensitivity import calibration, choosing
-from mlip_muon.sensitivity.calibration import Calibration
+from mlip_muon.optim._torch import full_precision
+from mlip_muon.sensitivity import calibration, choosing, surroundings
+from mlip_muon.sensitivity.calibration import Calibration, Measured
 from mlip_muon.sensitivity.elements import known_elements
 from mlip_muon.sensitivity.probes import Forces, checked_forces, probe
 from mlip_muon.sensitivity.subspace import Subspace, free_directions
+from mlip_muon.sensitivity.surroundings import Neighbourhood, Surroundings
 from mlip_muon.tensor_file import fingerprint, read_tensors, write_tensors
 
-FORMAT, KEY = 1, "mlip_muon_error_bars"
+FORMAT, KEY = 2, "mlip_muon_error_bars"
 DRAWS, SLOTS, PROBES = 11, 4096, 640
 RIDGE = 0.003  # beside probes of length 1
 STEP = 1e-3  # of each tensor's size: forces answer linearly, and well above float32's rounding
-CALIBRATION_FRAMES = 50
+FEWEST_FRAMES, ENOUGH_FRAMES, MOST_FRAMES = 5, 20, 50  # for the calibration
+STRAYS = 5
 
 
 class ErrorBars:
     """How wrong a trained model's forces are likely to be, atom by atom.
 
     It draws small changes of the weights that the training frames would hardly notice. Where these
-    do move a force, the data have not fixed it. The model's own weights are never written.
+    do move a force, the data have not fixed it. The bars also grow where an atom's surroundings are
+    unlike any in those frames. The model's own weights are never written.
 
     Args:
         model: The trained network. Its trainable weights count, or all if none is.
@@ -62,15 +67,10 @@ class ErrorBars:
             raise InputError("the model has no weights. Give the network that forces(atoms) calls.")
         self._bind(model, forces, names, known_elements(model) or seen, seed, SLOTS)
         generator = torch.Generator().manual_seed(seed)
-        frozen = [p for p in self._subspace.weights if not p.requires_grad]
-        try:
-            for p in frozen:
-                p.requires_grad_(True)
+        with self._thawed():
             found = self._probes(frames, chosen, probes, generator)
-        finally:
-            for p in frozen:
-                p.requires_grad_(False)
         self._draws = free_directions(found, DRAWS, RIDGE, generator).float()
+        self._surroundings: Surroundings | None = surroundings.fit([frames[k] for k in chosen])
 
     def _bind(
         self,
@@ -86,6 +86,25 @@ class ErrorBars:
         weights = dict(model.named_parameters())
         self._subspace = Subspace([weights[name] for name in names], slots, seed)
         self._calibration: Calibration | None = None
+        self._limit: float | None = None
+        self._edge = 1.0  # of the training and validation frames, as `Measured.distances`
+        if any(p.element_size() < 4 for p in self._subspace.weights):
+            raise InputError(
+                "the weights have 16 bits, whose rounding would hide the small changes that error "
+                "bars make. Call model.float() first."
+            )
+
+    @contextmanager
+    def _thawed(self) -> Iterator[None]:
+        frozen = [p for p in self._subspace.weights if not p.requires_grad]
+        try:
+            for p in frozen:
+                p.requires_grad_(True)
+            with full_precision(self._subspace.weights[0].device):
+                yield
+        finally:
+            for p in frozen:
+                p.requires_grad_(False)
 
     def _probes(
         self, frames: Sequence[Atoms], chosen: list[int], count: int, generator: torch.Generator
@@ -94,6 +113,7 @@ class ErrorBars:
         rows = []
         for k, index in enumerate(chosen):
             with located(f"training frame {index + 1}"):
+                check_geometry(frames[index])
                 forces = checked_forces(self._forces, frames[index])
                 if k == 0:
                     _check_repeats(forces, checked_forces(self._forces, frames[index]))
@@ -113,11 +133,38 @@ class ErrorBars:
         def evaluated() -> Tensor:
             return checked_forces(self._forces, atoms, needs_graph=False).detach().cpu().double()
 
-        forces, changes = evaluated(), []
-        for draw in self._draws:
-            with self._subspace.moved(STEP * draw):
-                changes.append((evaluated() - forces) / STEP)
-        return forces.numpy(), _check_finite(torch.stack(changes)).numpy()
+        with full_precision(self._subspace.weights[0].device):  # TF32 rounds by more than `STEP`
+            forces, moved = evaluated(), []
+            for draw in self._draws:
+                with self._subspace.moved(STEP * draw):
+                    moved.append(evaluated())
+        changes = _check_finite(torch.stack(moved) - forces)
+        if changes.abs().max() < 1e-5 * forces.abs().max():  # are they another model's forces?
+            with self._thawed():
+                probe(
+                    checked_forces(self._forces, atoms), self._subspace.weights, torch.Generator()
+                )
+        return forces.numpy(), changes.numpy() / STEP
+
+    def _added(self, atoms: Atoms, forces: np.ndarray) -> np.ndarray:
+        """[atoms]: how far the forces that a simulation gets are from these of the network."""
+        return np.zeros(len(atoms))
+
+    def _measured(self, atoms: Atoms, forces: np.ndarray, changes: np.ndarray) -> Measured:
+        spreads, nothing = np.sqrt(np.square(changes).sum(2).mean(0)), np.zeros(len(atoms))
+        if self._surroundings is None:  # as format 1 has it
+            return Measured(atoms.numbers, spreads, nothing, nothing)
+        around = Neighbourhood(atoms)
+        distances = self._surroundings.distances(around)
+        # A force is a sum over pairs, so neighbours err together, and a few draws are noisy.
+        spreads = np.sqrt(spreads * around.rms(spreads))
+        return Measured(atoms.numbers, spreads, distances, self._added(atoms, forces))
+
+    def _bars(self, found: Measured) -> np.ndarray:
+        bars = self._calibrated().bars(found.spreads, found.numbers) * found.growth
+        if self._limit is not None:
+            bars = np.hypot(bars, calibration.least_bar(found.distances / self._edge, self._limit))
+        return np.hypot(bars, found.added)
 
     def _check(self, frames: dict[str, Atoms]) -> None:
         """Before any is evaluated. The keys name the frames."""
@@ -134,21 +181,60 @@ class ErrorBars:
                 check_geometry(atoms)
 
     @torch.inference_mode(False)
-    def calibrate(self, validation_frames: Iterable[Atoms]) -> Self:
-        """Fit the bars to the errors on up to 50 frames with forces, which did not train."""
-        given = _listed(validation_frames, "validation frames")
-        chosen = choosing.sample(given, CALIBRATION_FRAMES, self._seed)[0]
-        frames = {f"validation frame {k + 1}": given[k] for k in sorted(chosen)}
+    def calibrate(
+        self, validation_frames: Iterable[Atoms], training_frames: Iterable[Atoms] | None = None
+    ) -> Self:
+        """Fit the bars to the errors on up to 50 frames with forces, which did not train.
+
+        If they are fewer than 20, `training_frames` with forces make up the number. The
+        most unusual of those also count towards the `limit`.
+        """
+        validation = _listed(validation_frames, "validation frames")
+        training = [] if training_frames is None else _listed(training_frames, "training frames")
+        frames = self._sample(validation, "validation frame", MOST_FRAMES)
+        validating = len(frames)
+        frames |= self._sample(training, "training frame", max(ENOUGH_FRAMES - validating, 0))
         self._check(frames)
-        labels, rows = [_label(name, atoms) for name, atoms in frames.items()], []
+        labels = [_label(name, atoms) for name, atoms in frames.items()]
+        if len(frames) < FEWEST_FRAMES:
+            raise InputError(
+                f"{len(frames)} frames cannot calibrate error bars. Give at least {FEWEST_FRAMES} "
+                "validation frames, or training_frames with forces beside them."
+            )
+        measured, errors = [], []
         for (name, atoms), label in zip(frames.items(), labels, strict=True):
             with located(name):
                 forces, changes = self._respond(atoms)
-            errors = np.linalg.norm(forces - label, axis=1)
-            rows.append((_spreads(changes), atoms.numbers, errors))
-        spreads, numbers, errors = map(np.concatenate, zip(*rows, strict=True))
-        self._calibration = calibration.fit(spreads, numbers, errors, len(rows))
+            measured.append(self._measured(atoms, forces, changes))
+            errors.append(np.linalg.norm(forces - label, axis=1))
+        self._calibration, self._limit = calibration.fit_frames(measured, errors, validating), None
+        if self._surroundings is not None:
+            # Validation frames may lie past the training frames, and their like must not stop.
+            self._edge = surroundings.edge([x.distances for x in measured], 0.9)
+            for atoms in self._strays(training, self._surroundings):
+                measured.append(self._measured(atoms, *self._respond(atoms)))
+            self._limit = calibration.LIMIT * float(max(self._bars(x).max() for x in measured))
         return self
+
+    def _strays(self, training: Sequence[Atoms], known: Surroundings) -> list[Atoms]:
+        """The most unusual frames. A few validation frames seldom hold one, and a run will."""
+        frames = list(self._sample(training, "training frame", PROBES // 2).values())
+        return sorted(frames, key=lambda x: -known.distances(Neighbourhood(x)).max())[:STRAYS]
+
+    def _sample(self, frames: Sequence[Atoms], what: str, count: int) -> dict[str, Atoms]:
+        chosen = choosing.sample(frames, count, self._seed)[0]
+        return {f"{what} {k + 1}": frames[k] for k in sorted(chosen)}
+
+    @property
+    def limit(self) -> float:
+        """In eV/Å: three times the greatest bar on the calibration's frames."""
+        self._calibrated()
+        if self._limit is None:
+            raise InputError(
+                "these error bars are from an older release, and record no limit. Give one in "
+                "eV/Å, or make new bars: `mlip-muon refresh` does it for a model.safetensors."
+            )
+        return self._limit
 
     def _calibrated(self) -> Calibration:
         if self._calibration is None:
@@ -158,9 +244,9 @@ class ErrorBars:
     @torch.inference_mode(False)
     def __call__(self, atoms: Atoms) -> np.ndarray:
         """[atoms]: the expected length of each force's error in eV/Å, for 12 force evaluations."""
-        fitted = self._calibrated()
+        self._calibrated()
         self._check({"the structure": atoms})
-        return fitted.bars(_spreads(self._respond(atoms)[1]), atoms.numbers)
+        return self._bars(self._measured(atoms, *self._respond(atoms)))
 
     def factor(self, confidence: float = 0.9) -> float:
         """This share of the errors lie below the bars times the result."""
@@ -181,17 +267,21 @@ class ErrorBars:
         sizes, signatures = [], []
         for name, atoms in frames.items():
             with located(name):
-                changes = self._respond(atoms)[1]
-            sizes.append(np.sqrt(np.square(changes).mean()))
+                forces, changes = self._respond(atoms)
+            has_scale = self._limit is not None
+            size = self._bars(self._measured(atoms, forces, changes)) if has_scale else changes
+            sizes.append(np.sqrt(np.square(size).mean()))
             signatures.append(choosing.signature(changes))
         return choosing.most_useful(np.array(sizes), np.array(signatures), count)
 
     def save(self, path: str | PathLike[str]) -> None:
-        """As safetensors, of 180 kB whatever the model."""
-        fitted = self._calibration._asdict() if self._calibration else {}
-        tensors = {"draws": self._draws} | {k: torch.from_numpy(x) for k, x in fitted.items()}
+        """As safetensors, of 180 kB and 21 kB for each element, whatever the model."""
+        arrays = self._calibration._asdict() if self._calibration else {}
+        arrays |= self._surroundings._asdict() if self._surroundings else {}
+        tensors = {"draws": self._draws} | {k: torch.from_numpy(x) for k, x in arrays.items()}
         header = {"format": FORMAT, "weights": self._fingerprint, "names": self._names}
         header |= {"elements": self._elements, "seed": self._seed}
+        header |= {"limit": self._limit, "edge": self._edge}
         write_tensors(path, KEY, header, tensors)
 
     @classmethod
@@ -209,8 +299,11 @@ class ErrorBars:
             bars._draws = tensors.pop("draws")
             settings = header["names"], header["elements"], header["seed"], bars._draws.shape[1]
             bars._bind(model, forces, *settings)
-            if tensors:
-                bars._calibration = Calibration(**{k: x.numpy() for k, x in tensors.items()})
+            bars._limit, bars._edge = header.get("limit"), header.get("edge", 1.0)
+            bars._calibration, bars._surroundings = (
+                _stored(Calibration, tensors),
+                _stored(Surroundings, tensors),
+            )
         return bars
 
 
@@ -224,9 +317,9 @@ def _listed(frames: Iterable[Atoms], what: str) -> Sequence[Atoms]:
     return frames
 
 
-def _spreads(changes: np.ndarray) -> np.ndarray:
-    """[draws, atoms, 3] -> [atoms]"""
-    return np.sqrt(np.square(changes).sum(2).mean(0))
+def _stored(kind: Any, tensors: dict[str, Tensor]) -> Any:
+    """The named tuple of arrays, if the file has it."""
+    return kind(*(tensors[k].numpy() for k in kind._fields)) if kind._fields[0] in tensors else None
 
 
 def _label(name: str, atoms: Atoms) -> np.ndarray:

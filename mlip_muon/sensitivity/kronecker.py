@@ -26,6 +26,7 @@ ZERO = 1e-2  # of the typical size, below which a block counts as starting at ze
 
 def _entries(weights: Tensor, index: Tensor) -> Tensor:
     """[elements, rows, cols], with zeros where no piece of the matrix lies."""
+    index = index.to(weights.device)
     return weights.detach().flatten()[index] * (index >= 0)
 
 

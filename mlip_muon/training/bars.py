@@ -9,12 +9,13 @@ import torch
 from ase import Atoms
 
 from mlip_muon.data import Dataset
-from mlip_muon.potential import Potential, forces_of
-from mlip_muon.potential.bars import network_of
-from mlip_muon.sensitivity.error_bars import PROBES, ErrorBars
+from mlip_muon.potential import Potential
+from mlip_muon.potential.bars import new_bars
+from mlip_muon.sensitivity.error_bars import FEWEST_FRAMES, PROBES, ErrorBars
 from mlip_muon.training.config import TrainConfig
 
 CHECKED_FRAMES, CONFIDENCE = 200, 0.9
+NEEDS = f"they need training and validation frames with forces, {FEWEST_FRAMES} in all."
 
 logger = logging.getLogger("mlip_muon")
 
@@ -44,14 +45,30 @@ def make_bars(
 ) -> ErrorBars | None:
     """Calibrated on the validation frames."""
     kept, held = with_forces(dataset, kept), with_forces(dataset, held)
-    if not (len(kept) and len(held)):
-        logger.warning("No error bars are made: they need training and validation forces.")
+    if not can_calibrate(kept, held):
+        logger.warning("No error bars are made: %s", NEEDS)
         return None
-    network = network_of(model).fuse(config.compile and model.shifts.is_cpu)
     probes = int(np.clip(config.epochs * len(kept) // 2, 8, PROBES))  # a short run stays short
-    frames, options = _Frames(dataset, kept), {"probes": probes, "seed": config.seed % 2**32}
-    bars = ErrorBars(network, forces_of(network), frames, **options)
-    return bars.calibrate(_Frames(dataset, held))
+    fuse = config.compile and model.shifts.is_cpu
+    return calibrated_bars(model, dataset, kept, held, probes, config.seed % 2**32, fuse)
+
+
+def can_calibrate(kept: np.ndarray, held: np.ndarray) -> bool:
+    return bool(len(kept) and len(held)) and len(kept) + len(held) >= FEWEST_FRAMES
+
+
+def calibrated_bars(
+    model: Potential,
+    dataset: Dataset,
+    kept: np.ndarray,
+    held: np.ndarray,
+    probes: int = PROBES,
+    seed: int = 0,
+    fuse: bool = False,
+) -> ErrorBars:
+    """Of the training and the validation frames at these indices, which have forces."""
+    training = _Frames(dataset, kept)
+    return new_bars(model, training, probes, seed, fuse).calibrate(_Frames(dataset, held), training)
 
 
 def bars_and_errors(bars: ErrorBars, model: Potential, dataset: Dataset) -> list[np.ndarray]:

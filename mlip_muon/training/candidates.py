@@ -7,8 +7,10 @@ from pathlib import Path
 import ase.io
 from ase import Atoms
 
-from mlip_muon.data.sources import Sources, structures
-from mlip_muon.errors import InputError
+from mlip_muon.data.limits import check_atom_count
+from mlip_muon.data.neighbours import check_geometry, checked_pairs
+from mlip_muon.data.sources import Sources, Structure, structures
+from mlip_muon.errors import InputError, located
 from mlip_muon.files import replacing
 from mlip_muon.sensitivity.error_bars import ErrorBars
 
@@ -17,7 +19,7 @@ LABEL = re.compile("energ|force|stress|virial|grad", re.IGNORECASE)
 
 
 def write_selection(
-    bars: ErrorBars, candidates: Sources, count: int, out: str | PathLike[str]
+    bars: ErrorBars, candidates: Sources, count: int, out: str | PathLike[str], cutoff: float
 ) -> int:
     """Write extended XYZ, best frame first, and return the number of candidates."""
     path = Path(out)
@@ -25,11 +27,20 @@ def write_selection(
         raise InputError(f"{path} exists. Remove it, or name a new file.")
     if not path.parent.is_dir():
         raise InputError(f"{path.parent} is not a directory. Create it first.")
-    pool = [structure.atoms for structure in structures(candidates)]
+    pool = [_checked(structure, cutoff) for structure in structures(candidates)]
     chosen = [_marked(pool[k], k, bars) for k in bars.select(pool, count)]
     with replacing(path) as scratch, scratch.open("w", encoding="utf-8") as file:
         ase.io.write(file, chosen, format="extxyz")
     return len(pool)
+
+
+def _checked(structure: Structure, cutoff: float) -> Atoms:
+    """Within the limits of a training frame, which it is to become."""
+    with located(structure.where):
+        check_atom_count(len(structure.atoms))
+        check_geometry(structure.atoms)
+        checked_pairs(structure.atoms, cutoff)
+    return structure.atoms
 
 
 def _marked(candidate: Atoms, index: int, bars: ErrorBars) -> Atoms:

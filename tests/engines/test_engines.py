@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from ase import units
+from ase.build import bulk
 
 from mlip_muon.calculator import PotentialCalculator, TooUncertain
 from mlip_muon.engines.lammps import external_forces
@@ -75,6 +76,42 @@ def test_an_error_stops_lammps(manual, trained):
     lmp.commands_string("clear\nunits real")
     with pytest.raises(InputError, match="units metal"), external_forces(lmp, strict, ["Cu"]):
         pass
+
+
+def test_frozen_atoms_stay_in_lammps_or_the_order_is_refused(manual, atoms, calculator):
+    lmp = manual("LAMMPS", ("run 100", "run 0"))["lmp"]
+    lmp.commands_string("""
+        group frozen id 1 2
+        velocity frozen set 0 0 0
+        fix bath all langevin 300 300 1 1
+        fix hold frozen setforce 0 0 0
+    """)
+    with (
+        pytest.raises(InputError, match=r"`fix hold` \(setforce\)"),
+        external_forces(lmp, calculator, ["Cu", "Au"]),
+    ):
+        pass
+    before = np.reshape(lmp.gather_atoms("x", 1, 3), (-1, 3))
+    lmp.command("unfix hold")
+    with external_forces(lmp, calculator, ["Cu", "Au"]):
+        lmp.commands_string("fix hold frozen setforce 0 0 0\nrun 20")
+    moves = np.abs(np.reshape(lmp.gather_atoms("x", 1, 3), (-1, 3)) - before).max(1)
+    assert moves[:2].max() < 1e-12 and moves[2:].min() > 1e-3
+
+
+def test_respa_is_refused_inside_the_block_and_before_it(manual, calculator):
+    lmp = manual("LAMMPS", ("run 100", "run 0"))["lmp"]
+    for commands in "run_style respa 2 2\nrun 50", "run 50":
+        with (
+            pytest.raises(InputError, match="run_style verlet"),
+            external_forces(lmp, calculator, ["Cu", "Au"]),
+        ):
+            lmp.commands_string(commands)
+    assert lmp.extract_global("ntimestep") == 0
+    lmp.command("run_style verlet")
+    with external_forces(lmp, calculator, ["Cu", "Au"]):
+        lmp.command("run 3")
+    assert lmp.extract_global("ntimestep") == 3
 
 
 def test_openmm(manual, atoms):
@@ -153,6 +190,30 @@ def test_torch_sim(manual, atoms, calculator):
             moved, state.energy[k].item(), state.forces[state.system_idx == k].numpy(), stress
         )
     assert_conserved(*np.transpose(energies))
+
+
+@pytest.mark.parametrize("pbc", [True, False, (True, True, False)])
+def test_torch_sim_finds_own_images_and_atoms_outside_the_cell(atoms, calculator, pbc):
+    import torch_sim as ts
+
+    from mlip_muon.engines.torch_sim import TorchSimModel
+
+    systems, model = (
+        [atoms.copy(), bulk("CuAu", "zincblende", a=5.5)],
+        TorchSimModel("model.safetensors"),
+    )
+    for system in systems:
+        system.pbc = pbc
+        system.rattle(0.05)
+        system.positions[0] += 3 * system.cell[0] * system.pbc[0]
+        system.cell = system.cell * system.pbc.any()
+    found = model(ts.io.atoms_to_state(systems, torch.device("cpu"), torch.float64))
+    expected = [calculator.get_potential_energy(x) for x in systems]
+    np.testing.assert_allclose(found["energy"], expected, atol=1e-9)
+    expected = np.concatenate([calculator.get_forces(x) for x in systems])
+    np.testing.assert_allclose(found["forces"], expected, atol=1e-9)
+    with pytest.raises(InputError, match="no neighbour"):
+        model(ts.io.atoms_to_state([bulk("Cu"), bulk("Cu", a=20)], model.device, torch.float64))
 
 
 def test_torch_sims_validator_passes():

@@ -33,13 +33,11 @@ print(json.dumps([json.loads(files["mlip_muon.json"]), energy.item(), forces.tol
 """
 
 
-pytestmark = pytest.mark.filterwarnings("ignore:an atom of")
-
-
 @pytest.fixture
 def model():
     config = ModelConfig(cutoff=3.5, layers=2, width=4, radial_width=8, radial_depth=1)
     model = Potential(config, [29, 79], [-5e4, -7e4], neighbours=6.0)
+    model.card["isolated"] = [29]
     model.limits = Limits(2, config.cutoff)
     model.limits.widen([make_graph(emt_frames(1)[0], config.cutoff)], model.numbers, model.radii)
     return model
@@ -53,6 +51,8 @@ def assert_agree(calculator, model):
         assert calculator.results.keys() == eager.results.keys()
         for key, value in eager.results.items():
             np.testing.assert_allclose(calculator.results[key], value, atol=1e-4, rtol=0)
+    with pytest.raises(InputError, match="Au has no neighbour"):
+        calculator.get_potential_energy(Atoms("Au"))
     close = Atoms("CuAu", [[0, 0, 0], [1.45, 0, 0]])  # where the repulsion fades in
     np.testing.assert_allclose(calculator.get_forces(close), eager.get_forces(close), rtol=1e-4)
 

@@ -17,6 +17,7 @@ from tests.conftest import ROOT
 from tests.structures import emt_frames
 
 CONFIG = ModelConfig(cutoff=4.0, layers=2, l_max=1, width=4, radial_width=8)
+CORE = "radii", "core"
 
 
 def energy(model, atoms):
@@ -70,7 +71,7 @@ def test_close_atoms_repel_as_in_nequips_zbl_whatever_the_weights(symbols, dista
 
 def test_bonds_are_left_alone_and_the_change_between_is_smooth():
     model, plain = Potential(CONFIG, [1, 6, 7]).double(), Potential(CONFIG, [1, 6, 7]).double()
-    plain.load_state_dict({k: x for k, x in model.state_dict().items() if k != "radii"})
+    plain.load_state_dict({k: x for k, x in model.state_dict().items() if k not in CORE})
     atoms = molecule("HCN")
     assert plain.radii is None and energy(model, atoms) == energy(plain, atoms)
     atoms.calc = PotentialCalculator(model)

@@ -19,7 +19,8 @@ from mlip_muon.calculator import PotentialCalculator, TooUncertain
 from mlip_muon.cli import main
 from mlip_muon.cli.options import read_file
 from mlip_muon.errors import InputError
-from mlip_muon.potential import load_potential, save_potential
+from mlip_muon.potential import forces_of, load_potential, save_potential
+from mlip_muon.potential.bars import bars_path, load_bars
 from mlip_muon.training import TrainConfig, compare, tracking, train
 from mlip_muon.training.loop import Trainer
 from tests.conftest import ROOT
@@ -88,6 +89,36 @@ def test_bars_stay_large_where_the_repulsion_has_taken_over(model):
     assert calculator.get_error_bars(crushed).min() > calculator.get_error_bars(shaken(0)).max()
 
 
+def test_the_limit_that_needs_no_number_stops_new_kinds_of_structure_alone(model):
+    calculator = PotentialCalculator(model, error_limit="auto", check_every=1)
+    calculator = pickle.loads(pickle.dumps(calculator))
+    for atoms in emt_frames(12, seed=5):
+        calculator.calculate(atoms)
+    swapped = emt_frames(2)[1].repeat((1, 2, 2))
+    swapped.numbers[[0, 1]] = swapped.numbers[[1, 0]]
+    overlapping = Atoms("Cu2", [[0, 0, 0], [1.1, 0, 0]])
+    for atoms in swapped, overlapping, bulk("Au", "bcc", a=3.2), bulk("Cu", "sc", a=2.4):
+        with pytest.raises(TooUncertain):
+            calculator.calculate(atoms)
+    for wrong in "0.5 eV", True:
+        with pytest.raises(InputError, match='Give "auto"'):
+            PotentialCalculator(model, error_limit=wrong)
+
+
+def test_one_validation_frame_still_gives_a_bound_that_holds(model):
+    frames, potential = emt_frames(24), load_potential(model).requires_grad_(False)
+    bars, forces = load_bars(bars_path(model), potential), forces_of(potential)
+    perfect = Atoms("AuCu3", bulk("Cu", a=3.75, cubic=True).positions, cell=[3.75] * 3, pbc=True)
+    bars.calibrate([labelled(perfect, forces=np.zeros((4, 3)))], frames)  # which shows no error
+    inside = [
+        np.linalg.norm(forces(x).numpy() - x.get_forces(), axis=1) <= bars.factor(0.9) * bars(x)
+        for x in emt_frames(9, seed=1)
+    ]
+    assert np.concatenate(inside).mean() > 0.9
+    with pytest.raises(InputError, match="at least 5"):
+        bars.calibrate(frames[:1])
+
+
 def test_select_writes_the_wild_frame_once_and_without_labels(model, tmp_path, capsys):
     pool = [*emt_frames(2), *[labelled(shaken(0.3), energy=1.0, forces=np.ones((8, 3)))] * 2]
     name = 'a "b" c\\ d=1'
@@ -116,6 +147,9 @@ def test_select_names_what_is_wrong(model, tmp_path, capsys):
     assert "no frames" in refusal(model) or "Empty" in refusal(model)
     ase.io.write(pool, [bulk("Cu"), bulk("Ni")])
     assert "candidate 2: the model has not seen Ni" in refusal(model)
+    for large, words in (bulk("Cu", a=0.05), "edges"), (Atoms("Cu2"), "overlap"):
+        ase.io.write(pool, [bulk("Cu"), large])
+        assert "pool.xyz, frame 2" in (out := refusal(model)) and words in out
     (other := load_potential(model)).readout.weight.data *= 2
     save_potential(other, copy)
     assert "has no error bars" in refusal(copy)
@@ -177,7 +211,7 @@ def test_inspect_says_what_a_model_is(model, capsys):
     )
 
 
-def test_given_isolated_atoms_are_exact_and_others_are_warned_of(model, alloy_file, tmp_path):
+def test_given_isolated_atoms_are_exact_and_others_are_refused(model, alloy_file, tmp_path):
     words = ["train", str(alloy_file), "--out", str(tmp_path), "--epochs", "1", *TINY]
     assert main([*words, "--isolated-atoms", "{29:3.51, 79:3.8}", "--no-error-bars"]) == 0
     assert not (tmp_path / "model.bars.safetensors").exists()
@@ -189,8 +223,13 @@ def test_given_isolated_atoms_are_exact_and_others_are_warned_of(model, alloy_fi
         assert [exact.get_potential_energy(Atoms(x)) for x in ("Cu", "Au")] == [3.51, 3.8]
         fitted.get_potential_energy(bulk("Cu"))
         assert not caught
-        for symbol in "Cu", "Au":
-            fitted.get_potential_energy(Atoms(symbol))
+        for lone in Atoms("Cu"), Atoms("CuAu", [[0, 0, 0], [3.7, 0, 0]]), bulk("Au", a=20):
+            with pytest.raises(InputError, match="--isolated-atoms"):
+                fitted.get_potential_energy(lone)
+        for far in 9, 10:  # one that evaporates does not end a run
+            assert not fitted.get_forces(Atoms("Cu3", [[0, 0, 0], [2.4, 0, 0], [far, 0, 0]]))[
+                2
+            ].any()
     assert len(caught) == 1 and "--isolated-atoms" in str(caught[0].message)
 
 
