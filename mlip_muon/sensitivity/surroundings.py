@@ -92,9 +92,9 @@ def fit(frames: Sequence[Atoms]) -> Surroundings:
     features = [Neighbourhood(atoms).features(_channels(elements)) for atoms in frames]
     unseen, folds = [], np.arange(len(frames)) % FOLDS
     for fold in np.unique(folds):
-        others = np.flatnonzero(folds != fold) if len(frames) > 1 else [0]
+        others = np.flatnonzero(folds != fold).tolist() if len(frames) > 1 else [0]
         part = _gaussians([frames[k].numbers for k in others], [features[k] for k in others])
-        for k in np.flatnonzero(folds == fold):
+        for k in np.flatnonzero(folds == fold).tolist():
             unseen.append(part.distances(Neighbourhood(frames[k]), features[k]))
     whole = _gaussians([atoms.numbers for atoms in frames], features)
     return whole._replace(whiteners=whole.whiteners / np.float32(edge(unseen, 0.99)))
