@@ -12,7 +12,7 @@ from torch.autograd import DeviceType
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mlip_muon import Auto
-from mlip_muon.optim.rules.auto.recipes import AutoOptions
+from mlip_muon.optim.rules.auto.recipe import AutoOptions
 
 LATE = 1001  # steps; `Auto` then refreshes as it does for the rest of a run
 PERIOD = AutoOptions().period(LATE)

@@ -48,7 +48,7 @@ def peer_step(name: str, model: Potential, plan: Plan) -> Step:
 def shared(model: Potential, processes: int) -> Auto:
     """The optimizer of the process that has the largest tile, in a group that moves no data."""
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=processes)
-    return Auto(with_gradients(model), 1e-4, process_group=dist.group.WORLD)
+    return Auto(with_gradients(model), process_group=dist.group.WORLD)
 
 
 def main() -> None:
@@ -64,13 +64,13 @@ def main() -> None:
     config = ModelConfig(layers=4, width=options.width, radial_width=64)
     last = max(options.elements, 29)
     model = Potential(config, range(last - options.elements + 1, last + 1)).to(options.device)
-    optimizer = Auto(with_gradients(model), 1e-4)
-    floor, atoms = costs.Floor(Auto(with_gradients(model), 1e-4)), 4 * options.cells**3
+    optimizer = Auto(with_gradients(model))
+    floor, atoms = costs.Floor(Auto(with_gradients(model), compile=False)), 4 * options.cells**3
     training = training_step(model, options.cells)
     with FlopCounterMode(display=False) as counter:
         training()
     print(f"{sum(p.numel() for p in model.parameters()):,} weights")
-    print(str(optimizer.plan).splitlines()[-2])
+    print(str(optimizer.plan).splitlines()[-3])
     print(f"A step has {floor.flops / 1e9:.1f} GFLOP of products, and {floor.bytes / 1e6:.0f} MB.")
     print(f"Training has {counter.get_total_flops() / atoms / 1e9:.2f} GFLOP for each atom.")
 
@@ -80,7 +80,7 @@ def main() -> None:
         "adamw": torch.optim.AdamW(with_gradients(model).parameters(), fused=True),
     }
     if options.compile:
-        optimizers["auto-compiled"] = Auto(with_gradients(model), 1e-4, compile=True)
+        optimizers["auto-compiled"] = Auto(with_gradients(model), compile=True)
     for each in optimizers.values():
         costs.settle(each)
     steps = {name: each.step for name, each in optimizers.items()}

@@ -2,28 +2,11 @@
 
 import json
 import sys
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from safetensors.numpy import load_file
-
-from mlip_muon.optim.rules.auto.recipes import AutoOptions
-
 Row = dict[str, Any]
-TRAJECTORIES = Path(__file__).parents[1] / "tests/stored/trajectories.safetensors"
-
-
-def trajectory(name: str, path: Path = TRAJECTORIES) -> int:
-    """Part of the key of our rows. The tests hold a rule to its stored trajectory, so a change of
-    its code or of its constants outdates its rows, and no others.
-    """
-    return zlib.crc32(load_file(path)[name].tobytes())
-
-
-def recipe(pretrained: bool = False) -> int:
-    return trajectory(f"auto-{AutoOptions.recipe}{'-pretrained' * pretrained}")
 
 
 class Records:

@@ -102,7 +102,7 @@ def pytorch_optimizer_soap(groups: Groups) -> list[Any]:
     return on_matrices(make, groups)
 
 
-def auto(groups: Groups, compile: bool = False) -> list[Any]:
+def auto(groups: Groups, compile: bool | None = None) -> list[Any]:
     """On the same blocks as the others, and with the same AdamW for the rest."""
     rest = torch.optim.AdamW(groups[1]["params"], fused=True)
     return [Auto(groups[:1], compile=compile), rest]
@@ -121,6 +121,7 @@ CONTENDERS: dict[str, Callable[[Groups], list[Any]]] = {
     "ours": lambda groups: [Muon(groups)],
     "ours-compiled": lambda groups: [Muon(groups, compile=True)],
     "auto": auto,
+    "auto-plain": partial(auto, compile=False),
     "auto-compiled": partial(auto, compile=True),
     "heavyball-soap": heavyball_soap,
     "pytorch_optimizer-soap": pytorch_optimizer_soap,
@@ -149,7 +150,8 @@ def measure(model: str, options: argparse.Namespace) -> dict[str, float]:
             f"{(peak + costs.held_bytes(optimizers, params)) / 2**20:.1f}",
             f"{first:.1f}",
         )
-    floors = {x: costs.Floor(CONTENDERS[x](fresh())[0]) for x in ("ours", "auto") if x in steps}
+    plain = {"ours": "ours", "auto": "auto-plain"}  # a kernel's products cannot be seen
+    floors = {x: costs.Floor(CONTENDERS[plain[x]](fresh())[0]) for x in plain if x in steps}
     periods = {f"floor of {name}": floor.period for name, floor in floors.items()}
     steps |= {f"floor of {name}": floor.run for name, floor in floors.items()}
     calls |= dict.fromkeys(periods, 1)
@@ -175,7 +177,7 @@ def main() -> None:
     print_row("model", "blocks", "optimizer", "ms", "kernels", "peak MiB", "first step, s")
     results = [measure(model, options) for model in options.models]
     muons = BFLOAT16_MUONS if has_native_bfloat16(options.device) else ("nequip-float32",)
-    for ours, theirs in {"ours": muons, "auto": SOAPS, "auto-compiled": SOAPS}.items():
+    for ours, theirs in ({"ours": muons} | {x: SOAPS for x in CONTENDERS if "auto" in x}).items():
         theirs = [name for name in theirs if name in options.contenders]
         if ours in options.contenders and theirs:
             ratios = [min(times[name] for name in theirs) / times[ours] for times in results]

@@ -53,7 +53,7 @@ def nequip(
     upcoming = cycle([{key: x.to(device) for key, x in batch.items()} for batch in ready])
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
     if config.optimizer == "auto":
-        optimizer = Auto(model, 1e-4, compile=config.compile)
+        optimizer = Auto(model, compile=config.compile or None)
 
     def step() -> None:
         batch = next(upcoming)
@@ -80,7 +80,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     options = set_up(parser)
     architecture = ModelConfig(layers=options.layers, width=options.width)
-    count, config = BATCHES * options.batch_size, TrainConfig(lr=1e-4, model=architecture)
+    count, config = BATCHES * options.batch_size, TrainConfig(model=architecture)
     frames = (
         ase.io.read(options.data, f":{count}")
         if options.data
@@ -100,6 +100,9 @@ def main() -> None:
             contenders[f"ours, {rule}, {mode}"] = ours(
                 dataset, batches, replace(config, optimizer=rule), options.device
             )
+    for _, optimizer in contenders.values():  # so that steps on one gradient leave the model sound
+        for group in optimizer.param_groups:
+            group["lr"] = 1e-4
     first = {
         name: seconds(step, len(batches)) * len(batches) for name, (step, _) in contenders.items()
     }

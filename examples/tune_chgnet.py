@@ -24,7 +24,7 @@ loaders = get_train_val_test_loader(data, batch_size=1, val_ratio=0.2, return_te
 
 model = CHGNet.from_dict(saved["model"]) if saved else CHGNet.load(model_name="0.3.0")
 trainer = Trainer(model, targets="ef", criterion="Huber", epochs=epochs)
-trainer.optimizer = Auto(model, pretrained=True)
+trainer.optimizer = Auto(model)
 # CHGNet steps its schedule ten times an epoch.
 trainer.scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(trainer.optimizer, 10 * epochs, 0.01)
 if saved:  # in place of Trainer.load, which makes an Adam

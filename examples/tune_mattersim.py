@@ -26,7 +26,7 @@ loaders = [
 ]
 
 model = Potential.from_checkpoint(start, load_training_state=False).model
-potential = Potential(model, optimizer=Auto(model, pretrained=True))
+potential = Potential(model, optimizer=Auto(model))
 if start.startswith("tuned/"):  # from_checkpoint would make an Adam
     saved = torch.load(start, weights_only=True)
     for name in "optimizer", "scheduler", "ema":

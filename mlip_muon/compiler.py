@@ -1,11 +1,62 @@
-"""Checks that this machine has what a feature needs."""
+"""Build a C++ kernel, and check that this machine has what a feature needs."""
 
+import ctypes
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 from torch.torch_version import TorchVersion
 
 from mlip_muon.errors import InputError
+
+# With errno, a square root would take one lane at a time.
+FLAGS = "-std=c++17 -O3 -shared -fPIC -ffp-contract=fast -fno-math-errno"
+# Not -march=native, since unlike nodes of a cluster may share the cache.
+VECTORS = {"AVX2": "-mavx2 -mfma", "AVX512": "-mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma"}
+
+
+class BuildError(InputError):
+    """A kernel cannot be built. The message is one line."""
+
+
+def load_library(source: str) -> ctypes.CDLL:
+    """Compile C++, or find it in torch's cache. Inductor's own loader takes seconds to start, and
+    builds in place, so that a killed build leaves a library that never loads.
+    """
+    from torch._inductor.runtime.runtime_utils import cache_dir
+
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    vectors = VECTORS.get(torch.backends.cpu.get_cpu_capability(), "")
+    flags = (
+        f"{FLAGS} {vectors} {'-fopenmp' * (sys.platform != 'darwin')}".split()
+    )  # Apple's lacks it
+    key = hashlib.sha256(repr([source, compiler, flags, platform.machine()]).encode()).hexdigest()
+    try:
+        path = Path(cache_dir(), f"mlip-muon-{key[:32]}.so")
+        with suppress(OSError):  # not there yet, or damaged
+            return ctypes.CDLL(str(path))
+        if not shutil.which(compiler[0]):
+            raise BuildError(f"{compiler[0]} was not found. Install g++, or set CXX to a compiler.")
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            command = [*compiler, *flags, "-x", "c++", "-", "-o", f"{folder}/library"]
+            subprocess.run(command, input=source, text=True, capture_output=True, check=True)
+            os.replace(f"{folder}/library", path)
+        return ctypes.CDLL(str(path))
+    except subprocess.CalledProcessError as error:
+        cause = next((x for x in error.stderr.splitlines() if "error" in x), "no message")
+        raise BuildError(f"{compiler[0]} failed ({cause}). Set CXX to another compiler.") from None
+    except OSError as error:
+        remedy = "Set TORCHINDUCTOR_CACHE_DIR to a folder in which you may write and run programs."
+        raise BuildError(f"the cache of kernels cannot be used ({error}). {remedy}") from None
 
 
 def require_torch(version: str, feature: str, otherwise: str) -> None:

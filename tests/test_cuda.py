@@ -4,9 +4,7 @@ import contextlib
 import os
 import subprocess
 import sys
-import threading
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
@@ -14,7 +12,7 @@ import torch.distributed as dist
 from torch._subclasses import FakeTensorMode
 from torch.nn.parallel import DistributedDataParallel
 
-from mlip_muon import SOAP, Auto, Muon, param_groups
+from mlip_muon import SOAP, Auto, Muon
 from mlip_muon.optim.engine import clustering, stepper
 from mlip_muon.optim.engine.consolidation import whole_state
 from mlip_muon.optim.rules import eigenbasis, newton_schulz
@@ -35,21 +33,13 @@ DEVICE = "cpu" if REHEARSAL else "cuda"
 rules = pytest.mark.parametrize("cls", [Auto, Muon, SOAP])
 
 
-def at_full_width(cls, model, **options):
-    """In 16 bits, rounding picks the directions that few gradients have not reached. So
-    test_storage.py compares such states later in a run.
-    """
-    older = param_groups(model, *[{"recipe": 3}] * 2)
-    return cls(older if cls is Auto else model, **options)
-
-
 @rules
 @pytest.mark.parametrize("compile", [False] if REHEARSAL else [False, True])
 @pytest.mark.parametrize(("dtype", "share"), [(torch.float32, 0.1), (torch.float64, 1e-3)])
 def test_it_agrees_with_the_cpu(cls, dtype, share, compile):
     models = zoo(dtype).to(DEVICE), zoo(dtype)
     for model, is_compiled in zip(models, (compile, False), strict=True):
-        run(model, at_full_width(cls, model, compile=is_compiled), range(3))
+        run(model, cls(model, compile=is_compiled), range(3))
     assert_similar_change(*map(weights, models), share)
 
 
@@ -244,21 +234,18 @@ def test_the_gpus_choices_on_the_cpu(monkeypatch):
 @pytest.mark.parametrize(("dtype", "share"), [(torch.float32, 0.1), (torch.float64, 1e-6)])
 def test_the_refresh_for_a_gpu_gives_the_cpus_steps(cls, dtype, share, monkeypatch):
     expected, model = zoo(dtype), zoo(dtype)
-    run(expected, at_full_width(cls, expected), range(12))
+    run(expected, cls(expected, compile=False), range(12))
     monkeypatch.setattr(eigenbasis, "HOUSEHOLDER", ())
-    run(model, at_full_width(cls, model), range(12))
+    run(model, cls(model, compile=False), range(12))
     assert_similar_change(weights(model), weights(expected), share)
 
 
-@pytest.mark.parametrize(
-    ("make", "most"),
-    [(partial(at_full_width, Auto), 2e-6), (Auto, torch.finfo(torch.float16).eps), (SOAP, 2e-6)],
-)
+@pytest.mark.parametrize("make", [Auto, SOAP])
 @pytest.mark.parametrize("householder", [(), ("cpu",)])
-def test_bases_stay_orthonormal_in_float32(make, most, householder, monkeypatch):
+def test_bases_stay_orthonormal_in_float32(make, householder, monkeypatch):
     monkeypatch.setattr(eigenbasis, "HOUSEHOLDER", householder)
     layer = torch.nn.Linear(24, 48, bias=False).to(DEVICE)
-    optimizer = make(layer, lr=0.05)
+    optimizer = make(layer, lr=0.05, compile=False)
     optimizer.param_groups[0]["refresh"] = 1
     # Gradients of low rank, whose singular values span six decades and whose directions wander.
     left, right = (torch.randn(n, 6) * torch.logspace(0, -3, 6) for n in (48, 24))
@@ -268,7 +255,7 @@ def test_bases_stay_orthonormal_in_float32(make, most, householder, monkeypatch)
         optimizer.step()
     for key in "left_basis_0", "right_basis_0":
         (basis,) = optimizer.state[layer.weight][key].cpu().double()
-        assert (basis.T @ basis - torch.eye(len(basis))).abs().max() < most
+        assert (basis.T @ basis - torch.eye(len(basis))).abs().max() < 2e-6
 
 
 class WithoutDeviceGuard(torch.overrides.TorchFunctionMode):
@@ -315,30 +302,6 @@ def test_a_fake_gpu_is_never_read_and_gets_no_more_kernels_for_more_blocks(
     assert counts[0] == counts[1] and "bmm.default" in counts[0]
     assert ("linalg_cholesky_ex.default" in counts[0]) == (cls is not Muon)
     assert not any(x in name for name in counts[0] for x in ("local_scalar", "_qr", "index_add"))
-
-
-def test_batches_for_a_gpu_are_pinned_read_ahead_and_copied_without_blocking(monkeypatch):
-    from mlip_muon.training.feed import feed
-
-    events, second = [], threading.Event()
-
-    def load(batch):
-        if batch == 1:
-            second.set()
-        return (torch.tensor(batch),), torch.tensor(-batch)
-
-    def to(x, device, non_blocking):
-        events.append((x.pinned, device.index, non_blocking))
-        return x
-
-    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda x: setattr(x, "pinned", True) or x)
-    monkeypatch.setattr(torch.Tensor, "to", to)
-    batches = feed(load, [0, 1, 2], torch.device("cuda:1"))
-    first = next(batches)
-    assert second.wait(30)
-    assert [first, *batches] == [((k,), -k) for k in range(3)]
-    assert events == [(True, 1, True)] * 6
 
 
 def test_the_errors_of_a_batch_are_summed_without_a_wait():

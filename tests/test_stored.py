@@ -42,17 +42,15 @@ def assert_predicts_as_stored(model, folder):
 
 
 @pytest.mark.parametrize(
-    ("version", "name"),
-    [*product("12345", ["muon", "sgd", "soap"]), *product("45", ["auto"]), ("5", "tuning")],
+    ("version", "name"), [*product("12345", ["muon", "sgd", "soap"]), ("6", "auto")]
 )
 def test_an_optimizer_state_takes_the_same_next_step(version, name):
     stored, model = load(FIRST.with_name(version) / f"{name}.pt"), zoo(torch.float64)
     cls = {"muon": Muon, "sgd": partial(Muon, adam={"rule": "sgd"}), "soap": SOAP, "auto": Auto}
-    optimizer = cls.get(name, Auto)(model)
+    optimizer = cls[name](model)
     model.load_state_dict(stored["before"])
     optimizer.load_state_dict(stored["optimizer"])
-    if (version, name) != ("4", "auto"):  # which is rotated as it loads
-        assert_same(optimizer.state_dict()["state"], stored["optimizer"]["state"])
+    assert_same(optimizer.state_dict()["state"], stored["optimizer"]["state"])
     for key, p in model.named_parameters():
         p.grad = stored["grads"][key]
     optimizer.step()
@@ -159,6 +157,7 @@ def test_a_checkpoint_of_format_6_resumes_with_its_own_split(tmp_path):
     assert main(["train", str(FIRST / "frames.xyz"), "--out", str(tmp_path), "--resume"]) == 0
     resumed, stored = (load(x / "checkpoint.pt") for x in (tmp_path, folder))
     assert_same(resumed["split"], stored["split"])
+    del resumed["best"]["core"]
     torch.testing.assert_close(resumed["best"], load(folder / "best.pt"), atol=1e-5, rtol=0)
 
 

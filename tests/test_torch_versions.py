@@ -63,7 +63,7 @@ def test_an_old_torchs_one_precision_is_full_in_the_step_alone():
     torch.set_float32_matmul_precision("medium")
     try:
         with Watch():
-            Auto(layer).step()
+            Auto(layer, compile=False).step()
         assert (seen, torch.get_float32_matmul_precision()) == ({"highest"}, "medium")
     finally:
         torch.set_float32_matmul_precision("highest")

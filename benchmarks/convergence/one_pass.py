@@ -17,7 +17,7 @@ PLOTTED = "ours-pass-64"
 
 def rows(runs: Runs) -> Iterator[list[str]]:
     """Each optimizer's best whole run, and the shortest run of Auto that does as well."""
-    for case, name in product(ONE_PASS, ("auto", "auto-2", *RIVALS)):
+    for case, name in product(ONE_PASS, ("auto", *RIVALS)):
         if not (best := recorded.best(runs, case, name)):
             continue
         steps = recorded.share_of_steps(runs, case, best.mean("validation"))

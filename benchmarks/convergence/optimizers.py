@@ -12,7 +12,7 @@ from torch import nn
 
 import mlip_muon
 from benchmarks import peers
-from mlip_muon.optim.rules.auto.recipes import AutoOptions
+from mlip_muon.optim.rules.auto.recipe import AutoOptions
 from mlip_muon.optim.rules.muon import MuonOptions
 from mlip_muon.optim.rules.soap import SOAPOptions
 
@@ -94,20 +94,14 @@ RIVALS = (*PEERS, "soap")  # of Auto
 
 class Ours(NamedTuple):
     make: Any
-    lr: float  # its default
-    trajectory: str
-
-
-def recipe_2(model: nn.Module, lr: float, compile: bool = False) -> torch.optim.Optimizer:
-    return mlip_muon.Auto(mlip_muon.param_groups(model, *[{"recipe": 2}] * 2), lr, compile=compile)
+    lr: float  # its default, for weights of size 1
 
 
 OURS = {
-    "auto": Ours(mlip_muon.Auto, AutoOptions.lr, f"auto-{AutoOptions.recipe}"),
-    "auto-2": Ours(recipe_2, AutoOptions.lr, "auto-2"),
-    "soap": Ours(mlip_muon.SOAP, SOAPOptions.lr, "soap"),
-    "muon-float32": Ours(partial(mlip_muon.Muon, precision="float32"), MuonOptions.lr, "muon"),
-    "muon-bfloat16": Ours(partial(mlip_muon.Muon, precision="bfloat16"), MuonOptions.lr, "muon"),
+    "auto": Ours(mlip_muon.Auto, AutoOptions.lr),
+    "soap": Ours(mlip_muon.SOAP, SOAPOptions.lr),
+    "muon": Ours(partial(mlip_muon.Muon, precision="float32"), MuonOptions.lr),
+    "muon-bfloat16": Ours(partial(mlip_muon.Muon, precision="bfloat16"), MuonOptions.lr),
 }
 
 
@@ -117,13 +111,9 @@ def build(
     lr: float,
     momentum: float | None = None,
     clip: float | None = None,
-    compile: bool = False,
 ) -> Any:
-    """`compile` is for `Auto`, whose kernel changes nothing but the rounding and the time."""
-    if name.startswith("auto"):
-        return OURS[name].make(model, lr, compile=compile)
     if name in OURS:
-        return OURS[name].make(model, lr)
+        return OURS[name].make(model, *[lr] * (lr != OURS[name].lr))
     optimizer = PEERS[name].make(model, lr, *[momentum] * (momentum is not None))
     if clip:
         step = optimizer.step

@@ -91,7 +91,7 @@ class OurTrainer:
     def _start(self, job: Job) -> Trainer:
         model = self.objective.model
         model.load_state_dict(self._network(job.seed).state_dict())
-        optimizer = optimizers.build(model, job.optimizer, job.lr, job.momentum, job.clip, True)
+        optimizer = optimizers.build(model, job.optimizer, job.lr, job.momentum, job.clip)
         return Trainer(self.objective, optimizer, self.frames, self.kept, TrainConfig(), self.team)
 
     def _batches(self, seed: int) -> Iterator[np.ndarray]:
@@ -101,7 +101,8 @@ class OurTrainer:
 
     def stepper(self, job: Job) -> Callable[[], None]:
         """Steps on the same batches for every job. A tiny rate keeps the shared model sound."""
-        trainer, batches = self._start(job._replace(lr=1e-4)), self._batches(0)
+        trainer, batches = self._start(job._replace(lr=1)), self._batches(0)
+        trainer.set_rate(1e-4)
         return lambda: trainer.step(next(batches))
 
     def train(self, job: Job, marks: Collection[int] = ()) -> dict[str, Any]:

@@ -10,8 +10,10 @@ import torch
 from benchmarks.convergence.cases import CASES, Job
 from benchmarks.convergence.optimizers import OURS
 from benchmarks.convergence.their_trainers import COMMANDS
-from benchmarks.records import Records, trajectory
+from benchmarks.fingerprint import fingerprint
+from benchmarks.records import Records
 from benchmarks.timing import interleaved
+from mlip_muon.optim.rules.auto.recipe import FIRST_REFRESHES
 
 RECORDS = Path(__file__).with_name("runs.jsonl")
 ROUNDS, STEPS = 5, 10  # for timing; a turn has whole periods of Auto's refresh
@@ -31,9 +33,7 @@ class Runs:
         return self.records.find(_key(job)) is not None
 
     def on_record(self, case: str, optimizer: str) -> list[dict[str, Any]]:
-        return self.records.find_all(
-            {"case": case, "optimizer": optimizer, **_rule(optimizer, case)}
-        )
+        return self.records.find_all({"case": case, "optimizer": optimizer, **_rule(optimizer)})
 
     def tried(self, case: str, optimizer: str) -> dict[int, list[Job]]:
         """The first seed's runs by their steps, the shortest first, then by validation error."""
@@ -52,12 +52,12 @@ class Runs:
         def measure() -> dict[str, Any]:
             trainer = self.trainer(case)
             steps = {name: trainer.stepper(Job(case, name, 0, 0)) for name in ("adamw", "auto")}
-            interleaved(steps, 2, lambda _: STEPS // 2)  # past the first refreshes
+            interleaved(steps, 2, lambda _: FIRST_REFRESHES // 2)  # past the first refreshes
             timings = interleaved(steps, ROUNDS, lambda _: STEPS)
             found = {name: round(timing.median, 5) for name, timing in timings.items()}
             return {"timing": found | {"compile": round(trainer.compile_seconds, 1)}}
 
-        return self.records.get({"timed": case, **_rule("auto", case)}, measure)["timing"]
+        return self.records.get({"timed": case, **_rule("auto")}, measure)["timing"]
 
     def trainer(self, name: str) -> Any:
         if name not in self._trainers:
@@ -69,11 +69,10 @@ class Runs:
 
 
 def _key(job: Job) -> dict[str, Any]:
-    return job._asdict() | _rule(job.optimizer, job.case)
+    return job._asdict() | _rule(job.optimizer)
 
 
-def _rule(optimizer: str, case: str) -> dict[str, int]:
-    if optimizer not in OURS:
-        return {}
-    has_many = optimizer.startswith("auto") and CASES[case].has_many_elements
-    return {"recipe": trajectory(OURS[optimizer].trajectory + "-many" * has_many)}
+def _rule(optimizer: str) -> dict[str, int]:
+    """bfloat16 rounds differently on each processor, so float32's checksum stands for it."""
+    name = optimizer.removesuffix("-bfloat16")
+    return {"recipe": fingerprint(OURS[name].make)} if name in OURS else {}

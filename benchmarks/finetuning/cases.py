@@ -15,7 +15,7 @@ class Case(NamedTuple):
 
     @property
     def methods(self) -> tuple[str, ...]:
-        return *self.peers, "auto", "grouped" if self.has_fresh_head else "keep"
+        return *self.peers, "auto", *["keep"] * (not self.has_fresh_head)
 
 
 ALL_PEERS = ("adam", "replay", "frozen")

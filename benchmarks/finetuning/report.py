@@ -15,7 +15,6 @@ LABELS = {
     "frozen": "Adam, last layers",
     "auto": "Auto",
     "keep": "Auto with keep",
-    "grouped": "Auto, the head in its own group",
 }
 
 
@@ -84,7 +83,7 @@ def plot(searches: list[Search], path: Path) -> None:
     figure = Figure(figsize=(3 * len(searches), 4), layout="constrained")
     panels = figure.subplots(1, len(searches), squeeze=False)[0]
     for search, axes in zip(searches, panels, strict=True):
-        for method, marker in zip(LABELS, "os^vD", strict=False):  # a fresh head has no old error
+        for method, marker in zip(LABELS, "os^vD", strict=True):
             rows = search.on_record(method)
             points = ([x[key] for x in rows] for key in ("forces", "old"))
             axes.plot(*points, marker=marker, label=LABELS[method])

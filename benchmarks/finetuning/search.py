@@ -1,17 +1,21 @@
 """The runs of one case. Every choice is made on the new data's validation frames."""
 
+import zlib
 from functools import cached_property
 from pathlib import Path
+
+from safetensors.numpy import load_file
 
 from benchmarks.finetuning.cases import CASES
 from benchmarks.finetuning.models import MODELS
 from benchmarks.finetuning.task import OURS, Task
-from benchmarks.records import TRAJECTORIES, Records, Row, recipe, trajectory
-from mlip_muon.optim.rules.auto.recipes import TUNING
+from benchmarks.fingerprint import fingerprint
+from benchmarks.records import Records, Row
+from mlip_muon import Auto
 from mlip_muon.sensitivity import kronecker
 
 FRACTIONS = (4, 2, 1)  # of the steps
-KEPT = TRAJECTORIES.with_name("memory") / "trajectory.safetensors"
+KEPT = Path(__file__).parents[2] / "tests/stored/memory/trajectory.safetensors"
 
 
 class Search:
@@ -24,17 +28,11 @@ class Search:
         return Task(self.case, self.folder)
 
     def key(self, method: str) -> Row:
-        """The tests hold our methods to stored trajectories, so a change outdates our rows alone.
-
-        Those are of small models, on which the size of a tile does not show.
-        """
         key = {"case": self.name, "method": method, "seed": self.seed}
         if method in OURS:
-            key["recipe"] = [recipe(pretrained=True), TUNING.max_side, TUNING.tile]
-        if method == "grouped":
-            key["scratch"] = recipe()
-        if method == "keep":
-            key["memory"] = [trajectory("keep", KEPT), kronecker.TILE]
+            key["recipe"] = fingerprint(Auto, is_trained=True)
+        if method == "keep":  # its tests hold it to this trajectory, on which no tile shows
+            key["memory"] = [zlib.crc32(load_file(KEPT)["keep"].tobytes()), kronecker.TILE]
         return key
 
     def run(self, method: str, lr: float = 1.0, fraction: int = 1) -> Row:

@@ -17,11 +17,11 @@ from torch import Tensor, nn
 from benchmarks.convergence.cases import FILES
 from benchmarks.finetuning.cases import Case
 from benchmarks.finetuning.models import MODELS
-from mlip_muon import Auto, param_groups, remember
+from mlip_muon import Auto, remember
 
 MOST_ATOMS = 64
 HELD_ATOMS = 300  # about so many for validation and for the offsets, and twice as many for testing
-OURS = ("auto", "keep", "grouped")  # the last has its head in a group that starts from scratch
+OURS = ("auto", "keep")
 
 
 class Frame(NamedTuple):
@@ -122,13 +122,7 @@ class Task:
         model = self.network.model
         if method not in OURS:
             return torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr)
-        if method != "grouped":
-            return Auto(model, lr, pretrained=True, keep=keep, compile=True)
-        head = self.network.head.requires_grad_(False)
-        optimizer = Auto(model, lr, pretrained=True, compile=True)
-        for group in param_groups(head.requires_grad_(), *[{"pretrained": False}] * 2):
-            optimizer.add_param_group(group)
-        return optimizer
+        return Auto(model, lr, keep=keep)
 
     def run(self, method: str, lr: float, steps: int, seed: int) -> dict[str, float]:
         """MAEs in meV/Å and meV/atom, and the CPU time of the training and of `remember`."""

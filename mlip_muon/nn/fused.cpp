@@ -2,7 +2,11 @@
 // before this text, and the paths in place of the mark below. No message is ever written to memory.
 #include <cstdint>
 #include <cstring>
+#ifdef _OPENMP
 #include <omp.h>
+#else
+inline int omp_get_thread_num() { return 0; }
+#endif
 
 typedef Real Lanes __attribute__((vector_size(LANES * sizeof(Real))));
 

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from mlip_muon.compiler import load_library
+
 MOST_THREADS = 8  # each needs its own copy of the result
 
 
@@ -29,8 +31,6 @@ def build(
     dtype: torch.dtype,
 ) -> str:
     """Compile the kernel of these paths, or find it in torch's cache, and return its key."""
-    from torch._inductor.codecache import CppCodeCache
-
     lines, start = [], 0
     for l3 in sorted({path[2] for path in paths}):
         alike = [k for k, path in enumerate(paths) if path[2] == l3]
@@ -60,7 +60,7 @@ def build(
     source += template.replace("/* PATHS */", "\n".join(lines))
     key = hashlib.sha256(source.encode()).hexdigest()[:16]
     if key not in _KERNELS:
-        function = CppCodeCache.load(source, extra_flags=("-ffp-contract=fast",)).convolve
+        function = load_library(source).convolve
         function.argtypes, function.restype = [ctypes.c_int64] * 4 + [ctypes.c_void_p], None
         _KERNELS[key] = _Kernel(function, start, dtype)
     return key

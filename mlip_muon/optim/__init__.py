@@ -2,7 +2,7 @@
 
 from mlip_muon.optim.classes import SOAP, Auto, Muon
 from mlip_muon.optim.groups import param_groups
-from mlip_muon.optim.legacy import modules, recipes
+from mlip_muon.optim.legacy import modules
 from mlip_muon.optim.rules.newton_schulz import orthogonalize
 from mlip_muon.optim.structure.blocks import Block
 from mlip_muon.optim.structure.layouts.registry import Layout, register_layout
@@ -33,4 +33,3 @@ __all__ = [
 ]
 
 modules.register()
-recipes.register()

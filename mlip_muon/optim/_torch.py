@@ -40,6 +40,11 @@ def has_values(x: Tensor) -> bool:
     return not (isinstance(x, FakeTensor | nn.UninitializedParameter) or x.is_meta)
 
 
+def own_parameter(module: nn.Module, key: str) -> Tensor | None:
+    """At every step, where `getattr` would take ten times as long."""
+    return module._parameters[key] if key in module._parameters else None  # noqa: SIM401  # scripted
+
+
 def adam_update(grads: list[Tensor], state: Any, skipped: Tensor, options: Any) -> None:
     """Overwrite gradients with Adam's update. `state` has the kernel's four lists.
 

@@ -1,10 +1,9 @@
 """The public optimizers."""
 
 import statistics
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -12,16 +11,15 @@ from torch import Tensor
 from mlip_muon.optim import _torch
 from mlip_muon.optim.engine.keeping import Keep, Keeping
 from mlip_muon.optim.engine.schedule import next_rate
-from mlip_muon.optim.engine.stepper import Stepper
 from mlip_muon.optim.optimizer import BlockOptimizer, Params
 from mlip_muon.optim.rules import muon, soap
 from mlip_muon.optim.rules.auto import kernel
 from mlip_muon.optim.rules.auto import rule as auto
 from mlip_muon.optim.rules.auto.elements import MANY
-from mlip_muon.optim.rules.auto.recipes import AutoOptions
 from mlip_muon.optim.rules.muon import MuonOptions
 from mlip_muon.optim.rules.soap import SOAPOptions
 from mlip_muon.optim.structure.plan import Entry, Plan
+from mlip_muon.optim.structure.weights import are_trained, new_layers, sizes
 
 ADAMS_RATES = 0.03  # a multiplier up to this is more likely a rate that was meant for Adam
 
@@ -31,29 +29,27 @@ def _arguments(names: dict[str, Any]) -> dict[str, Any]:
 
 
 class Auto(BlockOptimizer):
-    """The optimizer that needs no tuning. It chooses each block's steps from that block's size.
+    """The optimizer that needs no tuning. It finds the length of each block's steps.
 
     Args:
         params: The model. Or groups, from `param_groups`. Or bare parameters, of which the 2-D
             ones are taken as matrices.
         lr: A multiplier of the steps that it chooses, for a scheduler to drive.
         weight_decay: Decoupled weight decay. Biases, norms and gains get none.
-        pretrained: Whether the model is trained, and is to be fine-tuned.
+        pretrained: Whether the weights are trained, so that steps must start short. By default,
+            the first step finds that out.
         keep: The result of `remember`. Steps then go around what the model knew.
-        compile: Whether to compile the step: on a CPU as a C++ kernel, and on a GPU, but for the
-            refresh, into one graph.
+        compile: By default, a CPU takes a C++ kernel if it can be built. With True, a GPU's step
+            is compiled too, into one graph. With False, the step is torch's operators.
         process_group: Processes that train one model, under DDP or `fully_shard`; "world" for
             all. Each then computes and stores only its share, so save after
             `consolidate_state_dict()`, or with `torch.distributed.checkpoint`.
-
-    Attributes:
-        new_elements: For each element of a pretrained model, whether it was added since. Set it
-            before the first step, and those take long steps.
     """
 
     rule = auto.Auto
-    new_elements: Sequence[bool] = ()
-    _has_warned = False
+    # Of the first step: what it found, and the options in which it filled in `pretrained`.
+    _found: tuple[bool, str] | None = None
+    _filled: Sequence[dict[str, Any]] = ()
 
     def __init__(
         self,
@@ -61,9 +57,9 @@ class Auto(BlockOptimizer):
         lr: float | Tensor = 1.0,
         *,
         weight_decay: float | Tensor = 0.0,
-        pretrained: bool = False,
+        pretrained: bool | None = None,
         keep: Keep | None = None,
-        compile: bool = False,
+        compile: bool | None = None,
         process_group: Any = None,
     ) -> None:
         super().__init__(**_arguments(locals()))
@@ -77,56 +73,88 @@ class Auto(BlockOptimizer):
 
     @keep.setter
     def keep(self, keep: Keep | None) -> None:
+        if keep is not None and all(x["pretrained"] is False for x in self.param_groups):
+            raise ValueError(
+                "keep cannot hold back the long steps of a run from scratch. Give it before the "
+                "first step, and leave out pretrained=False."
+            )
         self._keeping = None if keep is None else Keeping.of(keep, self._names())
         self._keep = keep
-        if keep is not None and not any(x["pretrained"] for x in self.param_groups):
-            warnings.warn(
-                "keep cannot hold back the steps of a run from scratch. Add pretrained=True.",
-                stacklevel=3,
-            )
 
     @property
     def plan(self) -> Plan:
         """What this optimizer does with each parameter, and why."""
-        is_fused = self._matrices()[0].device.type in kernel.DEVICES
-        compiled = "a C++ kernel" if is_fused else "a compiled graph"
-        plan, count = super().plan, len(self._defaults.elements)
+        # Only a step may read sharded weights, since all processes must take part.
+        may_read = not any(map(_torch.is_sharded, self._matrices()))
+        plan, count, start = super().plan, len(self._defaults.elements), self._start(may_read)
         remarks = dict(plan.remarks)
-        for group in self.param_groups:
-            if count >= MANY and AutoOptions.read(group).constants.shared:
-                for entry in map(Entry.from_plain, group["plan"]):
-                    if any(block.shape[0] == count for block in entry.blocks):
-                        said = remarks[entry.name], "shares steps across the periodic table"
-                        remarks[entry.name] = "; ".join(filter(None, said))
-        step = compiled if self._binding.compile else "torch's operators"
-        return replace(plan, remarks=remarks, step=step)
+        for p in new_layers(self._matrices()) if start[0] and may_read else ():
+            name = self._names()[p]
+            remarks[name] = "; ".join(filter(None, [remarks.get(name), "new, so steps start long"]))
+        for group in self.param_groups if count >= MANY and not start[0] else ():
+            for entry in map(Entry.from_plain, group["plan"]):
+                if any(x.shape[0] == count < torch.Size(x.shape).numel() for x in entry.blocks):
+                    said = remarks[entry.name], "shares steps across the periodic table"
+                    remarks[entry.name] = "; ".join(filter(None, said))
+        return replace(plan, remarks=remarks, start=start[1], step=self._path())
 
-    def _start(self, stepper: Stepper) -> None:
-        for _, driver in stepper.drivers:
-            cast(auto.Auto, driver.rule).mark_new_elements(self.new_elements)
+    def _path(self) -> str:
+        compile = self._binding.compile
+        if compile is not False and kernel.library(next(iter(self._matrices()))):
+            return "a C++ kernel"
+        return "a compiled graph" if compile else "torch's operators"
+
+    def _start(self, may_read: bool) -> tuple[bool, str]:
+        """Whether the weights count as trained, and the plan's words for that."""
+        given = {group["pretrained"] for group in self.param_groups}
+        if None not in given:
+            if self._filled and self._found and self._found[0] in given:
+                return self._found
+            is_trained, reason = any(given), f"pretrained={any(given)}"
+        elif self._keeping:
+            is_trained, reason = True, "keep is given"
+        elif may_read:
+            is_trained, reason = are_trained(self._matrices()), "found from the weights"
+        else:
+            return False, "the first step finds out whether they are trained"
+        steps = "trained, so steps start short" if is_trained else "new, so steps start long"
+        return is_trained, f"{steps} ({reason})"
 
     def _check_multiplier(self, key: str) -> None:
         """It asks for a schedule's peak, since a warm-up may start anywhere."""
         groups = [group | {"lr": group[key]} for group in self.param_groups if key in group]
-        peak = max(map(next_rate, groups), default=0)
-        if 0 < peak <= ADAMS_RATES and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                f"Auto's lr multiplies the steps that it chooses, so {key}={peak:g} makes them "
-                f"{1 / peak:.0f} times too short. Use 1, and let a scheduler lower it from there.",
-                stacklevel=3,
+        if 0 < (peak := max(map(next_rate, groups), default=0)) <= ADAMS_RATES:
+            raise ValueError(
+                f"{key}={peak:g} looks like a learning rate for Adam. Auto chooses its own steps, "
+                f"and {key} multiplies them. Use 1, and let a scheduler lower it from there."
             )
 
     def _before_first_step(self) -> None:
-        """The typical size is the median of the matrices' root mean squares, zeros aside."""
+        """It runs again as long as no parameter has had a gradient."""
         self._check_multiplier("max_lr")
-        weights = [p for p in self._matrices() if _torch.has_values(p)]
-        means = [_torch.whole(_torch.local(p), p).square().mean().cpu().double() for p in weights]
-        sizes = [
-            x**0.5 for x in (torch.stack(means).tolist() if means else ()) if 0 < x < torch.inf
-        ]
-        for options in self._defaults.matrix, *self.param_groups:
-            options["typical_size"] = statistics.median_high(sizes or [1.0])
+        groups = [self._defaults.matrix, *self.param_groups]
+        for group in self._filled:
+            group["pretrained"] = None
+        self._found = self._start(may_read=True)
+        self._filled = [group for group in groups if group["pretrained"] is None]
+        for group in self._filled:
+            group["pretrained"] = self._found[0]
+        typical = statistics.median_high(sizes(self._matrices()) or [1.0])
+        for group in groups:
+            group["typical_size"] = typical
+        self._tell(f"The weights are {self._found[1]}.")
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        if self.state:  # a group that is added later goes by what this run found
+            found = {key: self.param_groups[0][key] for key in ("pretrained", "typical_size")}
+            self._defaults.matrix.update(found)
+
+    def _begin(self, states: Mapping[Tensor, Mapping[str, Tensor]]) -> None:
+        groups = [x for x in self.param_groups if x["pretrained"]]
+        typical = {p: x["typical_size"] for x in groups for p in x["params"] if p in states}
+        for p in new_layers(self._matrices()).intersection(typical) if typical else ():
+            auto.start_long(states[p], typical[p])
 
 
 class Muon(BlockOptimizer):
@@ -135,7 +163,8 @@ class Muon(BlockOptimizer):
     Args:
         params: The model. Or groups, from `param_groups`, NequIP or Allegro. Or bare parameters,
             of which the 2-D ones are taken as matrices.
-        lr: The learning rate. The default suits weights of size 1, as e3nn's are.
+        lr: The learning rate. The default is 0.1 for weights of size 1, as e3nn's are, and as much
+            smaller as the model's are.
         ns_steps: Newton–Schulz steps. They, `coefficients` and `precision` are `orthogonalize`'s.
         weight_decay: Decoupled weight decay. Biases, norms and gains get none.
         momentum: The past's share in the momentum.
@@ -153,7 +182,7 @@ class Muon(BlockOptimizer):
     def __init__(
         self,
         params: Params,
-        lr: float | Tensor = MuonOptions.lr,
+        lr: float | Tensor | None = None,
         *,
         ns_steps: int = MuonOptions.ns_steps,
         coefficients: Any = MuonOptions.coefficients,
@@ -177,8 +206,9 @@ class SOAP(BlockOptimizer):
     `anneal`, and its `lr_ratio` is 0.15 by default.
 
     Args:
-        lr: The learning rate before annealing, on the scale of `Muon`'s.
-        anneal: The rate is `lr / (1 + anneal × the sum of its earlier squares)`.
+        lr: The learning rate before annealing. The default is four times `Muon`'s.
+        anneal: The rate is `lr / (1 + anneal × the sum of its earlier squares)`. The default
+            is 1, or what anneals a smaller default `lr` alike.
         momentum_warmup: The momentum of step t is at most t / (t + this).
         beta2: The past's share in second moments and covariances.
         power: Of the second moment in the divisor. Adam's is 0.5.
@@ -194,9 +224,9 @@ class SOAP(BlockOptimizer):
     def __init__(
         self,
         params: Params,
-        lr: float | Tensor = SOAPOptions.lr,
+        lr: float | Tensor | None = None,
         *,
-        anneal: float | Tensor = SOAPOptions.anneal,
+        anneal: float | Tensor | None = None,
         weight_decay: float | Tensor = SOAPOptions.weight_decay,
         momentum: float | Tensor = SOAPOptions.momentum,
         momentum_warmup: float = SOAPOptions.momentum_warmup,

@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, ClassVar
 
@@ -14,7 +14,7 @@ from mlip_muon.compiler import require_compiler
 from mlip_muon.optim import _torch
 from mlip_muon.optim.engine import parts
 from mlip_muon.optim.engine.binding import RECAPTURE, Binding
-from mlip_muon.optim.engine.consolidation import whole_state
+from mlip_muon.optim.engine.consolidation import Share, whole_state
 from mlip_muon.optim.engine.keeping import Keep, Keeping
 from mlip_muon.optim.engine.schedule import COUNTERS, SQUARED_RATES, next_rate
 from mlip_muon.optim.engine.sharing import chosen_group
@@ -22,7 +22,7 @@ from mlip_muon.optim.engine.sizes import update_sizes
 from mlip_muon.optim.engine.stepper import Stepper, unscale
 from mlip_muon.optim.groups import loading
 from mlip_muon.optim.groups.frozen import Frozen
-from mlip_muon.optim.groups.options import FORMAT, Defaults
+from mlip_muon.optim.groups.options import FORMAT, SIZED, Defaults
 from mlip_muon.optim.groups.split import (
     Group,
     Note,
@@ -34,8 +34,10 @@ from mlip_muon.optim.groups.split import (
 from mlip_muon.optim.legacy.states import upgraded, upgraded_pickle
 from mlip_muon.optim.rules.options import plain
 from mlip_muon.optim.rules.rule import Rule
+from mlip_muon.optim.structure.owners import Owners
 from mlip_muon.optim.structure.plan import Entry, Plan
 from mlip_muon.optim.structure.routing import route
+from mlip_muon.optim.structure.weights import Matrices
 
 Params = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Group]
 
@@ -51,6 +53,8 @@ class BlockOptimizer(_torch.Optimizer):
     rule: ClassVar[type[Rule[Any]]]
     adamw_defaults: ClassVar[dict[str, Any]] = {}  # where they are not AdamW's own
     _unplaced: list[Note]  # of groups that are all frozen, until there is one to take them in
+    _sized: Sequence[str] = ()  # the options that follow the size of the weights
+    _owners: Owners | None = None  # if it was given the model
     _keep: Keep | None = None  # as the user gave it
     _keeping: Keeping | None = None  # from that, or from a loaded state
     _consolidated: Mapping[Tensor, dict[str, Tensor]] | None = None  # until the state changes
@@ -61,12 +65,14 @@ class BlockOptimizer(_torch.Optimizer):
         lr: float | Tensor | None = None,
         *,
         adam: Mapping[str, Any] | None = None,
-        compile: bool = False,
+        compile: bool | None = False,
         process_group: Any = None,
         **options: Any,
     ) -> None:
+        options["lr"] = lr
+        self._sized = [key for key in SIZED if lr is None and options.get(key) is None]
+        options = {key: x for key, x in options.items() if x is not None or key not in SIZED}
         matrix = self.rule.options_type.defaults() | plain(options)
-        matrix |= {} if lr is None else {"lr": plain(lr)}
         process_group = chosen_group(process_group)
         given = matrix, plain(adam or {}), self.adamw_defaults, process_group is not None
         self._defaults = defaults = Defaults(self.rule, *given, [])
@@ -76,6 +82,7 @@ class BlockOptimizer(_torch.Optimizer):
             defaults.complete({"use_muon": is_matrix}, "the optimizer")
         shared = {key: matrix[key] for key in ("lr", "momentum", "weight_decay")}
         if isinstance(params, nn.Module):
+            self._owners = Owners(params)
             params = (
                 split_groups(route(params), {}, {}) if self.rule.entrywise else param_groups(params)
             )
@@ -88,22 +95,28 @@ class BlockOptimizer(_torch.Optimizer):
             )
         if compile:
             require_compiler(matrices[0].device)
+        self._tell(f"{type(self).__name__} {Plan(tuple(self._trained())).summary()}")
+
+    def _tell(self, line: str) -> None:
         if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
-            logger.info("%s plan:\n%s", type(self).__name__, self.plan)
+            logger.info(line)
+
+    def _trained(self) -> Iterator[Entry]:
+        return (Entry.from_plain(x) for group in self.param_groups for x in group["plan"])
 
     def _before_first_step(self) -> None:
         """For a subclass to set options that follow from the weights."""
 
-    def _start(self, stepper: Stepper) -> None:
-        """For a subclass to tell its rules what the weights do not."""
+    def _begin(self, states: Mapping[Tensor, Mapping[str, Tensor]]) -> None:
+        """For a subclass to edit the first state of parameters that have not yet had a step."""
 
     def _entries(self) -> list[tuple[Tensor, Any]]:
         """Of the frozen parameters too."""
         pairs = [x for g in self.param_groups for x in zip(g["params"], g["plan"], strict=True)]
         return pairs + [(p, self._frozen.entries[p][None]) for p in self._frozen.waiting]
 
-    def _matrices(self) -> list[Tensor]:
-        return [p for p, fields in self._entries() if Entry.from_plain(fields).blocks]
+    def _matrices(self) -> Matrices:
+        return {p: x for p, fields in self._entries() if (x := Entry.from_plain(fields).blocks)}
 
     def _names(self) -> dict[Tensor, str]:
         return {p: fields[0] for p, fields in self._entries()}
@@ -121,11 +134,11 @@ class BlockOptimizer(_torch.Optimizer):
             rules = [self.rule.for_blocks(has_blocks) for has_blocks in (False, True)]
             shapes = [parts.state_shapes(rule, options) for rule in rules]
             for p, entry in zip(group["params"], map(Entry.from_plain, group["plan"]), strict=True):
-                found = parts.parts_of(entry, rule := rules[bool(entry.blocks)], options)
+                found = parts.parts_of(entry, rules[bool(entry.blocks)], options)
                 entries.append(entry)
                 remarks[entry.name] = parts.remark(entry, found, options)
                 size += (own := sum(parts.state_size(x, shapes[bool(entry.blocks)]) for x in found))
-                memory += own * parts.bytes_of_a_number(rule, options, p.dtype)
+                memory += own * p.dtype.itemsize
                 adamws += 2 * p.numel() * p.dtype.itemsize
         if not self.rule.entrywise:  # part of its state lies outside the batches
             return Plan(tuple(entries), remarks)
@@ -156,6 +169,9 @@ class BlockOptimizer(_torch.Optimizer):
         pairs = [without_notes(group, whole) for group in planned]
         unplaced = [note for group, its in pairs if "use_muon" not in group for note in its]
         pairs = [(group, its) for group, its in pairs if "use_muon" in group]
+        for group, _ in pairs if self._sized else ():
+            defaults.matrix.update(defaults.for_the_size_of(group, self._sized))
+            self.defaults["lr"] = defaults.matrix["lr"]
         groups = [defaults.complete(x, f"group {first + k}") for k, (x, _) in enumerate(pairs)]
         for group in groups:
             for p, entry in zip(group["params"], group["plan"], strict=True):
@@ -186,6 +202,8 @@ class BlockOptimizer(_torch.Optimizer):
         if closure is not None:  # first: Lightning clips the gradients in it
             with torch.enable_grad():
                 loss = closure()
+        if self._owners:
+            self._owners.check(self._names)
         found_inf, grad_scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
         # `GradScaler.unscale_` has passed over a parameter that was not yet in a group.
         if found_inf is None or grad_scale is not None:
@@ -211,10 +229,14 @@ class BlockOptimizer(_torch.Optimizer):
         if is_first := not any(self.state.values()):
             self._before_first_step()
         stepper = binding.current(self.param_groups, self.state)
-        self.state, binding.is_stale = binding.state, is_first and not is_for_a_step
-        if is_first:
-            self._start(stepper)
+        self._take_state(is_stale=is_first and not is_for_a_step)
         return stepper
+
+    def _take_state(self, is_stale: bool) -> None:
+        binding = self._binding
+        if binding.stepper and self.state is not binding.state:
+            self._begin({p: binding.stepper.state[p] for p in binding.stateless})
+        self.state, binding.is_stale = binding.state, is_stale
 
     def consolidate_state_dict(self, to: int = 0) -> None:
         """Until the next step, let `state_dict()` give the whole state on rank `to` of the group.
@@ -230,14 +252,17 @@ class BlockOptimizer(_torch.Optimizer):
         self._consolidated = whole_state(self.param_groups, self.state, group, group.rank() == to)
 
     def state_dict(self) -> dict[str, Any]:
-        """With a `process_group`, this process's share, unless it has just been consolidated."""
+        """With a `process_group`, it is whole only if it has just been consolidated. Otherwise it
+        is this process's share, which `torch.save` refuses.
+        """
         self._admit()
         saved = super().state_dict()
-        saved["state"] = {key: dict(state) for key, state in saved["state"].items() if state}
+        processes = self._binding.process_group
+        kind = Share if processes and processes.size() > 1 else dict
+        saved["state"] = {key: kind(state) for key, state in saved["state"].items() if state}
         if whole := self._consolidated:
             params = [p for group in self.param_groups for p in group["params"]]
             saved["state"] = {k: whole.get(params[k], {}) | x for k, x in saved["state"].items()}
-        saved["state"] = {key: _at_full_width(state) for key, state in saved["state"].items()}
         saved["param_groups"] = groups = [*map(_with_plain_counters, saved["param_groups"])]
         if self._keeping:  # in a group, since torch.distributed.checkpoint drops our own key
             groups[0]["keep"] = self._keeping.saved(self._names())
@@ -288,7 +313,7 @@ class BlockOptimizer(_torch.Optimizer):
             self._keep.state = keeping.state
         binding.bind(new, self.param_groups, groups, state)
         # An empty state is measured anew at the first step.
-        self.state, binding.is_stale = binding.state, not state
+        self._take_state(is_stale=not state)
         held = {p for group in groups for p in group["params"]}
         self._frozen.waiting = [p for p in self._frozen.places if p not in held]
         for tensor, value in rates:
@@ -349,12 +374,6 @@ class BlockOptimizer(_torch.Optimizer):
         super().__setstate__(
             {"defaults": state["defaults"], "state": tensors, "param_groups": groups}
         )
-
-
-def _at_full_width(state: Mapping[str, Any]) -> dict[str, Any]:
-    """`torch.distributed.checkpoint` loads into these, and must not round an older state."""
-    narrow = (k for k, x in state.items() if isinstance(x, Tensor) and x.element_size() == 2)
-    return {**state, **{key: state[key].float() for key in narrow}}
 
 
 def _with_plain_counters(group: Group) -> Group:

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from mlip_muon.optim.engine.projection import Directions, Remembered
-from mlip_muon.optim.rules.auto.start import is_untrained
 from mlip_muon.optim.structure.blocks import Block, Matrix, matrices
 from mlip_muon.optim.structure.parameters import flatten
 from mlip_muon.optim.structure.plan import Entry
 from mlip_muon.optim.structure.tiles import tiles
+from mlip_muon.optim.structure.weights import new_layers
 
 TILE = 128
 LEFT_OVER = 0.25  # of the change of the forces under a random step
@@ -30,20 +30,14 @@ def _entries(weights: Tensor, index: Tensor) -> Tensor:
     return weights.detach().flatten()[index] * (index >= 0)
 
 
-def _radius(origin: Tensor, size: float) -> Tensor:
-    """What `Auto` takes as untrained, such as a LoRA factor, has far to go, and is not pulled."""
-    _, inputs, outputs = torch.tensor(origin.shape, dtype=torch.float32, device="cpu")
-    rms, peak = origin.square().mean((1, 2)).sqrt(), origin.abs().amax((1, 2))
-    is_new = is_untrained(rms, peak, inputs, inputs * outputs).all()
-    return (RADIUS * size * (inputs * outputs).sqrt()).masked_fill(is_new, math.inf)
-
-
 class _Tile:
-    def __init__(self, tile: Matrix, weights: Tensor, size: float) -> None:
+    def __init__(self, tile: Matrix, weights: Tensor, size: float, is_new: bool) -> None:
         self.tile, self.size, self.index = tile, size, tile.positions().to(weights.device)
         self.origin = _entries(weights, self.index).cpu().float()
-        self.radius = _radius(self.origin, size)
         elements, rows, cols = tile.shape
+        # A new layer, such as a LoRA factor, has far to go, and is not pulled.
+        radius = math.inf if is_new else RADIUS * size * (rows * cols) ** 0.5
+        self.radius = torch.tensor(radius, dtype=torch.float32, device="cpu")
         self.left, self.right = weights.new_zeros(rows, rows), weights.new_zeros(cols, cols)
         self.by_element = weights.new_zeros(elements)
 
@@ -85,9 +79,11 @@ class Factors:
         ]
         of_matrices = (x for e, its in zip(entries, sizes, strict=True) for x in its if e.blocks)
         typical = statistics.median_high([x for x in of_matrices if x > 0] or [1.0])
+        new = new_layers({w: x.blocks for w, x in zip(weights, entries, strict=True) if x.blocks})
+        new |= {w for w in weights if not w.any()}
         self.tiles = [
             [
-                _Tile(tile, w.detach(), size if size > ZERO * typical else typical)
+                _Tile(tile, w.detach(), size if size > ZERO * typical else typical, w in new)
                 for matrix, size in zip(its, their_sizes, strict=True)
                 for tile in tiles(matrix, (TILE, TILE))
             ]

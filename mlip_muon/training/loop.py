@@ -1,7 +1,7 @@
 """The state of a run, and its steps."""
 
 import copy
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -28,10 +28,7 @@ FINE_TUNING_LR = {"soap": 0.01}  # its own would undo what a model has learned
 
 
 def make_optimizer(
-    model: Potential,
-    config: TrainConfig,
-    new_elements: Collection[int] = (),
-    keep: Memory | None = None,
+    model: Potential, config: TrainConfig, keep: Memory | None = None
 ) -> torch.optim.Optimizer:
     name = config.chosen_optimizer
     options: dict[str, Any] = {"weight_decay": config.weight_decay, **config.soap_options}
@@ -43,11 +40,8 @@ def make_optimizer(
     if lr := config.lr or (config.init and FINE_TUNING_LR.get(name)):
         options["lr"] = lr
     if name == "auto":
-        optimizer = Auto(
-            model, pretrained=bool(config.init), keep=keep, compile=config.compile, **options
-        )
-        optimizer.new_elements = [z in new_elements for z in model.elements]
-        return optimizer
+        options |= {"pretrained": True} if config.init else {}
+        return Auto(model, keep=keep, compile=config.compile or None, **options)
     return CLASSES[name](model, compile=config.compile, **options)
 
 

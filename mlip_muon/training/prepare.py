@@ -76,6 +76,8 @@ def prepare(
     model = (model or setup.new_model(dataset, kept, config, elements)).to(team.device, dtype)
     limits = _limits(model, dataset, kept if config.validation else indices, config, checkpoint)
     isolated = model.card.get("isolated", [])
+    if limits and not checkpoint:
+        model.withdraw_core(limits)
     model.limits, model.card = None, {}  # they change nothing on training frames, but take time
     if config.compile and team.device.type == "cpu":
         model.fuse()
@@ -85,7 +87,7 @@ def prepare(
     setup.freeze(model, config.freeze)
     keep = _memory(model, known, checkpoint, team) if config.keep else None
     try:
-        optimizer = make_optimizer(model, config, new, keep)
+        optimizer = make_optimizer(model, config, keep)
     except ValueError as error:
         remedy = " Or freeze fewer parts, or use --optimizer adamw." if config.freeze else ""
         if config.lr and config.optimizer == "auto" and re.search(r"\blr\b", str(error)):

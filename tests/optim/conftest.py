@@ -19,11 +19,14 @@ def from_the_manual():
 
 RULES = {
     "auto": (Auto, {}),
-    "muon": (Muon, {}),
-    "muon-classical-sgd": (Muon, {"average": False, "dampening": 0.1, "adam": {"rule": "sgd"}}),
-    "soap": (SOAP, {"refresh": 3, "orthogonalize": False}),
-    "soap-orthogonal": (SOAP, {"refresh": 3, "max_side": 8, "orthogonalize": True}),
-    "manual": (from_the_manual(), {}),
+    "muon": (Muon, {"lr": 0.1}),
+    "muon-classical-sgd": (
+        Muon,
+        {"lr": 0.1, "average": False, "dampening": 0.1, "adam": {"rule": "sgd"}},
+    ),
+    "soap": (SOAP, {"lr": 0.4, "refresh": 3, "orthogonalize": False}),
+    "soap-orthogonal": (SOAP, {"lr": 0.4, "refresh": 3, "max_side": 8, "orthogonalize": True}),
+    "manual": (from_the_manual(), {"lr": 0.1}),
 }
 
 

@@ -1,6 +1,7 @@
 """Run by test_sharing.py under torchrun: `shared_steps.py FOLDER FIRST_STEP`."""
 
 import copy
+import io
 import sys
 from pathlib import Path
 from unittest.mock import patch
@@ -64,6 +65,11 @@ for kind in "ddp", "fsdp":
     with Count() as count:
         optimizer.step()
     assert state_keys(optimizer.state_dict()) == state_keys(found["share"])  # it is out of date
+    for key in "share", "whole":
+        if key == "share" or rank != 1:
+            with pytest.raises(RuntimeError, match=r"share.*consolidate_state_dict"):
+                torch.save(found[key], io.BytesIO())
+            found[key]["state"] = {k: dict(x) for k, x in found[key]["state"].items()}
     found["collectives"] = sum(
         name.startswith(("allreduce", "allgather", "alltoall")) for name in count.names
     )

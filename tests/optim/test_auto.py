@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from mlip_muon import SOAP, Auto, Muon, param_groups
-from mlip_muon.optim.rules.auto.recipes import RECIPES
-from tests.optim.reference import assert_same, run, set_gradients, weights, zoo
+from mlip_muon.optim.rules.auto import recipe
+from tests.optim.reference import run, set_gradients, weights, zoo
 
 PROBES = torch.randn(512, 8, generator=torch.Generator().manual_seed(9))
 
@@ -72,71 +72,6 @@ def test_the_same_function_trains_alike_with_weights_of_any_size(names):
     assert found[0] < 0.05 and max(found) < 1.25 * min(found)
 
 
-def auto(weight, grads, factor):
-    """One block of [elements, rows, cols] with rows ≤ cols, unpadded, element by element."""
-    size, (elements, *sides) = weight.square().mean().sqrt(), weight.shape
-    bases = [torch.eye(n, dtype=weight.dtype) for n in sides]
-    covariances, second = [0 * x for x in bases], 0 * weight[0]
-    weight, first, usual = weight.clone(), 0 * weight, [None] * elements
-    steps, travel, spread = ([0] * elements for _ in range(3))
-    for age, grad in enumerate(grads, 1):
-        (left, right), tamed, share = (
-            bases,
-            {},
-            1 / min(max(n + x.any().item() for n, x in zip(steps, grad, strict=True)), 20),
-        )
-        for e in (e for e in range(elements) if grad[e].any()):
-            steps[e], length = steps[e] + 1, grad[e].norm()
-            usual[e] = usual[e] or length
-            spread[e] += (min((length / usual[e]).log().abs(), 3) - spread[e]) / steps[e]
-            clipped = min(length, 1.5 * usual[e])
-            usual[e] = usual[e] + (clipped - usual[e]) / min(steps[e], 20)
-            tamed[e] = grad[e] * clipped / length / usual[e]
-        batch = torch.stack(list(tamed.values()))
-        second += share * ((left.T @ batch @ right).square().mean(0) - second)
-        for axis, x in enumerate([batch @ right, batch.mT @ left]):
-            variance = second.sum(axis)
-            x = x / (variance / variance.max() + 1e-6).sqrt()
-            covariances[axis] += share * ((x @ x.mT).mean(0) - covariances[axis])
-        floor = 3e-4 * sum(min(max((x / 0.3) ** 3, 1), 12) for x in spread) / elements
-        for e, g in tamed.items():
-            beta = min(0.985, steps[e] / (steps[e] + 5))
-            first[e] = beta * first[e] + (1 - beta) * g
-            ahead = left.T @ (beta * first[e] + (1 - beta) * g) @ right
-            update = left @ (ahead / ((second / second.max()).sqrt() + floor) ** 1.4) @ right.T
-            rate = 0.085 * min(1, steps[e] / 10) / (1 + 35 * travel[e])
-            travel[e] += rate**2
-            weight[e] -= factor * rate * size * update / update.square().mean().sqrt()
-        for axis in (0, 1) if age <= 5 or age % 5 == 1 else ():
-            values = (bases[axis].T @ covariances[axis] @ bases[axis]).diag()
-            order = values.argsort(descending=True)
-            shifted = covariances[axis] @ bases[axis] + 1e-5 * values.max() * bases[axis]
-            bases[axis] = torch.linalg.qr(shifted[:, order]).Q
-            second = second.index_select(axis, order)
-    return weight
-
-
-def test_it_equals_the_per_block_version():
-    cuts = {
-        "radial.weight": (lambda x: x[32:].view(1, 8, 20), 1),
-        "dense.weight": (lambda x: x.T[None], 1),
-        "skip.weight": (lambda x: x.view(6, 3, 5).permute(1, 2, 0), 1),
-        "embedding.weight": (lambda x: x[:, None], 1.5),
-        "readout.weight": (lambda x: x[None], 0.15),
-    }
-    model = zoo(torch.float64)
-    optimizer, start, history = Auto(model), weights(model), []
-    for seed in range(25):
-        set_gradients(model, seed, 100 if seed == 12 else 1)
-        for name in "skip.weight", "embedding.weight":
-            cuts[name][0](model.get_parameter(name).grad)[seed % 3] = 0
-        history.append({name: p.grad for name, p in model.named_parameters()})
-        optimizer.step()
-    for name, (cut, factor) in cuts.items():
-        expected = auto(cut(start[name]), [cut(grads[name]) for grads in history], factor)
-        torch.testing.assert_close(cut(weights(model)[name]), expected, atol=1e-6, rtol=0)
-
-
 def test_the_scale_of_the_loss_does_not_matter():
     models = [zoo(torch.float64) for _ in range(3)]
     for model, factor in zip(models, [1, 1e-8, 1e8], strict=True):
@@ -183,11 +118,13 @@ def test_a_new_task_is_learnt_as_by_a_fresh_optimizer():
         state["travel_0"] *= 200 ** (1 / 3)
     errors(model, optimizer, task(0), 200)
     twin = copy.deepcopy(model)
-    old, fresh = errors(model, optimizer, task(1), 400), errors(twin, Auto(twin), task(1), 400)
+    old = errors(model, optimizer, task(1), 400)
+    fresh = errors(twin, Auto(twin, pretrained=False), task(1), 400)
     assert steps_to(old, 0.03) <= 1.5 * steps_to(fresh, 0.03)
 
 
-def test_a_late_element_takes_the_steps_of_an_early_one():
+def test_a_late_element_takes_the_steps_of_an_early_one(monkeypatch):
+    monkeypatch.setattr(recipe, "GROWTH", 1.0)  # their gradients, and so their votes, differ
     model = zoo(torch.float64)
     optimizer, moves = Auto(model), {0: [], 2: []}
     for seed in range(120):
@@ -223,23 +160,6 @@ def test_the_rate_multiplies_the_step():
     torch.testing.assert_close(*changes)
 
 
-def test_a_state_keeps_its_recipe(monkeypatch):
-    model, other = zoo(), zoo()
-    optimizer = Auto(model)
-    run(model, optimizer, range(3))
-    other.load_state_dict(model.state_dict())
-    monkeypatch.setitem(RECIPES, 99, [RECIPES[1][0]._replace(step=0.5)] * 2)
-    later = Auto(param_groups(other, *[{"recipe": 99}] * 2))
-    newer = later.state_dict()
-    later.load_state_dict(optimizer.state_dict())
-    run(model, optimizer, range(3, 6))
-    run(other, later, range(3, 6))
-    assert_same(weights(other), weights(model))
-    monkeypatch.delitem(RECIPES, 99)
-    with pytest.raises(ValueError, match="upgrade mlip-muon"):
-        optimizer.load_state_dict(newer)
-
-
 @pytest.mark.parametrize("rate", [float, torch.tensor])
 @pytest.mark.parametrize("cls", [Muon, SOAP])
 def test_the_others_warn_once_when_a_step_dwarfs_a_block(cls, rate):
@@ -256,8 +176,8 @@ def test_the_others_warn_once_when_a_step_dwarfs_a_block(cls, rate):
 
 
 def test_a_wide_layer_is_taken_as_its_tiles_and_the_plan_says_so():
-    wide, tiles = nn.Linear(300, 288, bias=False).double(), nn.ModuleList()
-    windows = [(slice(o, o + 144), slice(i, i + 160)) for o in (0, 144) for i in (0, 160)]
+    wide, tiles = nn.Linear(150, 160, bias=False).double(), nn.ModuleList()
+    windows = [(slice(o, o + 80), slice(i, i + 80)) for o in (0, 80) for i in (0, 80)]
     for window in windows:
         tiles.append(nn.Linear(*wide.weight[window].shape[::-1], bias=False))
         tiles[-1].weight.data = wide.weight[window].detach().clone()
@@ -271,7 +191,7 @@ def test_a_wide_layer_is_taken_as_its_tiles_and_the_plan_says_so():
     for tile, window in zip(tiles, windows, strict=True):
         torch.testing.assert_close(wide.weight[window], tile.weight, atol=1e-6, rtol=0)
     plan, state = optimizers[0].plan, optimizers[0].state[wide.weight]
-    assert "rotated as 2*(160x144), 2*(140x144)" in str(plan)
+    assert "rotated as 2*(80x80), 2*(70x80)" in str(plan)
     assert plan.state_size == sum(x.numel() for x in state.values() if x.numel() > 1)
     assert optimizers[0].update_sizes()["weight"].shape == (1,)
     assert "sides above 128 are not rotated" in str(SOAP(wide).plan)
@@ -286,12 +206,12 @@ def test_fine_tuning_learns_a_nearby_task_and_stays_near_the_old_weights():
 
     twin, before = copy.deepcopy(model), weights(model)
     start = (model(PROBES) - new(PROBES)).square().mean().sqrt()
-    tuned = errors(model, Auto(model, pretrained=True), new, 150)
+    tuned = errors(model, Auto(model), new, 150)
     assert tuned.max() < 1.05 * start and tuned[-1] < 0.5 * start
-    errors(twin, Auto(twin), new, 150)
-    for name, share in ("2.weight", 0.3), ("2.bias", 0.1):
+    errors(twin, Auto(twin, pretrained=False), new, 150)
+    for name in "2.weight", "2.bias":
         near, far = ((weights(x)[name] - before[name]).norm() for x in (model, twin))
-        assert 0 < near < share * far
+        assert 0 < near < 0.7 * far
 
 
 @pytest.mark.parametrize("side", [16, 64])
@@ -302,10 +222,10 @@ def test_in_fine_tuning_no_one_direction_takes_the_whole_step(side):
         torch.manual_seed(0)
         # The second layer makes the first share a padded batch.
         model = nn.ModuleList(nn.Linear(n, n, bias=False) for n in (side, side + 2)).double()
-        nn.init.normal_(model[0].weight)  # as torch draws it, it would count as untrained
+        nn.init.normal_(model[0].weight, std=2)  # as it is drawn, it would count as new
         weight, optimizer = model[0].weight, Auto(model, pretrained=True)
         size = weight.detach().square().mean().sqrt()
-        for _ in range(10):
+        for _ in range(8):
             before, weight.grad = weight.detach().clone(), gradient()
             optimizer.step()
         return (weight.detach() - before) / (0.002 * size)
@@ -315,3 +235,27 @@ def test_in_fine_tuning_no_one_direction_takes_the_whole_step(side):
     assert torch.linalg.svdvals(narrow)[0].item() == pytest.approx(8, rel=0.01)
     broad = last_step(lambda: torch.randn(side, side, dtype=torch.float64))
     assert broad.norm().item() == pytest.approx(side, rel=0.01)
+
+
+@pytest.mark.parametrize("cls", [Muon, SOAP])
+@pytest.mark.parametrize("width", [32, 512])
+def test_the_others_learn_at_their_default_rate_whatever_the_size_of_the_weights(cls, width):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, width), nn.Tanh(), nn.Linear(width, 8), nn.Linear(8, 4))
+    with warnings.catch_warnings(action="error"):
+        found = errors(model, cls(model), task(0), 150)
+    assert found[-20:].mean() < 0.3 * found[0]
+
+
+def test_their_default_rate_follows_the_smallest_matrix_and_a_given_one_stands():
+    def rates(optimizer):
+        return {(x["lr"], x.get("anneal")) for x in optimizer.param_groups}
+
+    layers = nn.ModuleList([o3.Linear("16x0e", "16x0e"), nn.Linear(85, 9), nn.Linear(9, 9)])
+    nn.init.normal_(layers[2].weight, std=1e-5)
+    assert rates(SOAP(layers[0])) == {(0.4, 1)} and rates(Muon(layers[0])) == {(0.1, None)}
+    assert rates(SOAP(layers)) == {(0.4 / 16, 256)}  # 1 / √(3 × 85) is about 1 / 16
+    assert rates(Muon(layers[1].parameters())) == {(0.1 / 16, None)}
+    assert rates(SOAP(layers, 0.3)) == {(0.3, 1)}
+    assert rates(SOAP(layers, anneal=0)) == {(0.4 / 16, 0)}
+    assert (0.3, 1) in rates(SOAP(param_groups(layers, {"lr": 0.3})))

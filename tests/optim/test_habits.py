@@ -35,16 +35,26 @@ def test_weights_may_be_loaded_after_the_optimizer_is_made(early):
 
 
 @pytest.mark.parametrize("rate", [float, torch.tensor])
-def test_a_rate_for_adam_draws_one_warning(rate):
-    with pytest.warns(UserWarning, match="1000 times too short") as caught:
-        optimizer = Auto(model := zoo(), lr=rate(1e-3))
-        lr_scheduler.OneCycleLR(optimizer, 1e-3, total_steps=9)
-        run(model, optimizer, range(2))
-    assert len(caught) == 1
-    optimizer = Auto(model)
-    lr_scheduler.OneCycleLR(optimizer, 1e-3, total_steps=9)
-    with pytest.warns(UserWarning, match="max_lr=0.001"):
+def test_a_rate_for_adam_is_refused(rate):
+    model = zoo()
+    for params, lr in (model, rate(1e-3)), ([{"params": model.dense.parameters(), "lr": 1e-3}], 1):
+        with pytest.raises(ValueError, match=r"lr=0.001 looks like a learning rate for Adam"):
+            Auto(params, lr)
+    lr_scheduler.OneCycleLR(optimizer := Auto(model), 1e-3, total_steps=9)
+    with pytest.raises(ValueError, match=r"max_lr=0\.001"):
         run(model, optimizer, [0])
+    assert_same(weights(model), weights(zoo()))
+
+
+def test_weights_that_were_assigned_anew_are_not_left_untrained():
+    model = zoo()
+    run(model, optimizer := Auto(model), [0])
+    model.readout = nn.Linear(7, 1)  # a new head in a group of its own is no mistake
+    optimizer.add_param_group({"params": model.readout.parameters()})
+    run(model, optimizer, [1])
+    model.load_state_dict(zoo().state_dict(), assign=True)
+    with pytest.raises(RuntimeError, match=r"embedding\.weight was replaced .*assign=True"):
+        run(model, optimizer, [2])
 
 
 @pytest.mark.parametrize(
@@ -55,7 +65,7 @@ def test_a_rate_for_adam_draws_one_warning(rate):
         lambda optimizer: [group.update(lr=1e-3) for group in optimizer.param_groups],
     ],
 )
-def test_a_warm_up_draws_none_nor_does_a_trainers_own_rate(warm_up):
+def test_a_warm_up_is_not_nor_is_a_trainers_own_rate(warm_up):
     with warnings.catch_warnings(action="error"):
         warm_up(optimizer := Auto(model := zoo()))
         run(model, optimizer, [0])

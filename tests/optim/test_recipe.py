@@ -1,4 +1,4 @@
-"""What Auto does for many elements, and for what is new in a trained model."""
+"""What Auto does for many elements."""
 
 import copy
 import math
@@ -9,59 +9,82 @@ from ase.data import atomic_numbers, chemical_symbols
 from torch import nn
 
 from mlip_muon import Auto, param_groups
+from mlip_muon.optim.rules.auto import elements
 from mlip_muon.optim.rules.auto.elements import place
 from mlip_muon.optim.structure.elements import NUMBERS, elements_of
 from tests.optim.reference import assert_same, run, set_gradients, through_a_file, weights, zoo
-from tests.optim.test_auto import errors, network, task
+
+NAMES = sorted(chemical_symbols[19:39])
 
 
-def without_sharing(model, **options):
-    return Auto(param_groups(model, *[{"recipe": 2}] * 2), **options)
-
-
-def change_of_the_embedding(make, elements, absent):
-    model = zoo(torch.float64, elements)
-    optimizer, start = make(model), weights(model)
-    for seed in range(3):
-        set_gradients(model, seed)
-        model.embedding.weight.grad[absent] = 0
-        optimizer.step()
-        yield model.embedding.weight.detach() - start["embedding.weight"]
+def changes(names, absent=(), masked=(), count=20, **options):
+    """Of the embedding and of the shifts, in a step after one in which all but `masked` were."""
+    model = zoo(torch.float64, count)
+    model.elements, model["shifts"] = names, nn.Embedding(count, 1).double()
+    optimizer = Auto(param_groups(model, options, options))
+    for seed, rows in enumerate([masked, [*masked, *absent], [*masked, *absent]]):
         start = weights(model)
+        set_gradients(model, seed)
+        for table in model.embedding, model.shifts:
+            table.weight.grad[list(rows)] = 0
+        optimizer.step()
+    return [weights(model)[x] - start[x] for x in ("embedding.weight", "shifts.weight")]
 
 
-def test_many_elements_share_the_sum_of_their_steps():
-    runs = (change_of_the_embedding(make, 20, [0, 7]) for make in (Auto, without_sharing))
-    for shared, own in zip(*runs, strict=True):
-        torch.testing.assert_close(shared, own + 2 * own.sum(0) / 18**0.5)
-        assert shared[7].all()
-
-
-def test_elements_that_share_a_step_have_a_shorter_momentum():
-    options = {"momentum": 0.6}, {"recipe": 2, "momentum": 0.6**18**0.5}
-    makers = (lambda model, x=x: Auto(param_groups(model, x, x)) for x in options)
-    runs = (change_of_the_embedding(make, 20, [0, 7]) for make in makers)
-    for shared, own in zip(*runs, strict=True):
-        torch.testing.assert_close(shared, own + 2 * own.sum(0) / 18**0.5)
+def test_many_elements_share_the_sum_of_their_steps_and_have_a_shorter_momentum(monkeypatch):
+    monkeypatch.setattr(elements, "neighbours", lambda numbers: torch.zeros(20, 20))
+    shared, _ = changes(NAMES, [0, 7], momentum=0.6)
+    own, _ = changes(None, [0, 7], momentum=0.6)
+    assert shared[7].all() and not own[7].any()
+    torch.testing.assert_close(shared[0], shared[7])
+    rest = shared - shared[7]  # each one's own step, which is as long as ever
+    torch.testing.assert_close(rest.norm(dim=1), own.norm(dim=1))
+    torch.testing.assert_close(shared[7], 2 * rest.sum(0) / 18**0.5)
+    assert not torch.allclose(rest, own, rtol=1e-2)
 
 
 @pytest.mark.parametrize(
-    ("elements", "absent", "pretrained"),
-    [(15, [0], False), (20, [], False), (40, range(25), False), (20, [0], True)],
+    ("count", "options"),
+    [
+        (15, {"absent": [0]}),
+        (20, {}),
+        (20, {"absent": [9], "masked": range(5)}),
+        (20, {"absent": [0], "pretrained": True}),
+    ],
     ids=["few", "never absent", "few seen", "pretrained"],
 )
-def test_others_do_not(elements, absent, pretrained):
-    makers = (lambda x, f=f: f(x, pretrained=pretrained) for f in (Auto, without_sharing))
-    assert_same(*([*change_of_the_embedding(make, elements, list(absent))] for make in makers))
+def test_others_do_not(count, options):
+    named, unnamed = (changes(x, count=count, **options) for x in (NAMES[:count], None))
+    torch.testing.assert_close(named, unnamed, atol=1e-12, rtol=0)
 
 
-def test_an_element_that_was_never_seen_profits_from_the_others():
+def test_a_masked_row_and_an_absent_elements_shift_stay():
+    embedding, shifts = changes(NAMES, absent=[7], masked=[0, 3])
+    assert (~embedding.any(1)).nonzero().flatten().tolist() == [0, 3]
+    assert (~shifts.any(1)).nonzero().flatten().tolist() == [0, 3, 7]
+
+
+@pytest.mark.parametrize("names", [None, NAMES])
+@pytest.mark.parametrize("compile", [None, False])
+def test_padding_stays_zero(names, compile):
+    model = nn.ModuleList([nn.Embedding(20, 8, padding_idx=0), nn.Linear(8, 3)])
+    model.elements = names
+    optimizer = Auto(model, compile=compile)
+    for batch in torch.randint(20, [30, 10]):
+        optimizer.zero_grad()
+        (model[1](model[0](batch)) - 3).square().mean().backward()
+        optimizer.step()
+    assert not model[0].weight[0].any() and model[0].weight[1:].all()
+
+
+def test_a_rare_element_profits_from_the_others():
     found = []
-    for make in Auto, without_sharing:
+    for names in chemical_symbols[1:41], None:
         torch.manual_seed(0)
         table, wanted = nn.Embedding(40, 8), 3 * torch.randn(8) + 0.3 * torch.randn(40, 8)
-        optimizer = make(nn.ModuleList([table, nn.Linear(2, 2)]))
-        for batch in torch.randint(1, 40, [100, 10]):
+        table.elements = names
+        optimizer = Auto(nn.ModuleList([table, nn.Linear(2, 2)]))
+        for batch in torch.arange(10), *torch.randint(1, 40, [100, 10]):
             optimizer.zero_grad()
             (table(batch) - wanted[batch]).square().mean().backward()
             optimizer.step()
@@ -75,9 +98,6 @@ def test_the_periodic_table():
     known |= {"Fe": (4, 8), "Ag": (5, 11), "Gd": (6, 3), "Hf": (6, 4), "Pb": (6, 14), "U": (7, 3)}
     assert {symbol: place(NUMBERS[symbol])[:2] for symbol in known} == known
     assert len({place(z) for z in NUMBERS.values()}) == 118
-
-
-NAMES = sorted(chemical_symbols[19:39])
 
 
 @pytest.mark.parametrize(
@@ -130,69 +150,3 @@ def test_types_that_are_no_elements_have_no_neighbours():
     model = zoo(torch.float64, 20)
     model.type_names = [*NAMES[1:], "water"]
     assert not elements_of(model) and "periodic" not in str(Auto(model).plan)
-
-
-class Adapted(nn.Module):
-    def __init__(self, layer):
-        super().__init__()
-        self.layer = layer.requires_grad_(False)
-        self.down = nn.Linear(layer.in_features, 4, bias=False)
-        self.up = nn.Linear(4, layer.out_features, bias=False)
-        nn.init.zeros_(self.up.weight)
-
-    def forward(self, x):
-        return self.layer(x) + self.up(self.down(x))
-
-
-@pytest.fixture(scope="module")
-def trained():
-    errors(model := network(), Auto(model), task(0), 400)
-    return model
-
-
-@pytest.mark.parametrize("new", ["head", "adapters"])
-def test_what_is_new_learns_as_fast_as_under_tuned_adam(trained, new):
-    def tuned(make):
-        torch.manual_seed(1)
-        model = copy.deepcopy(trained)
-        for k in (4,) if new == "head" else (0, 2, 4):
-            model[k] = nn.Linear(32, 4) if new == "head" else Adapted(model[k])
-        found = errors(model, make(model), lambda x: task(0)(x) + 0.3 * task(1)(x), 100)
-        return found[-20:].mean(), model
-
-    rates = 0.003, 0.01, 0.03, 0.1
-    adam = [tuned(lambda x, lr=lr: torch.optim.Adam(x.parameters(), lr))[0] for lr in rates]
-    error, model = tuned(lambda x: Auto(x, pretrained=True))
-    assert error < min(adam) < min(adam[0], adam[-1])
-    if new == "head":  # and the body keeps its short steps
-        moved = (model[2].weight - trained[2].weight).square().mean().sqrt()
-        assert moved < 100 * 0.002 * trained[2].weight.square().mean().sqrt()
-
-
-def test_a_trained_model_has_nothing_new_not_even_a_tiny_layer(trained):
-    models = copy.deepcopy(trained), copy.deepcopy(trained)
-    for model, make in zip(models, (Auto, without_sharing), strict=True):
-        model.double()[4].weight.data *= 1e-4  # the two store a float32 state differently
-        run(model, make(model, pretrained=True), range(3))
-    assert_same(*map(weights, models))
-
-
-@pytest.mark.parametrize("inputs", [128, 192, 256, 512])
-@pytest.mark.parametrize(("noise", "is_new"), [(0, True), (0.1, False)])
-def test_a_fresh_layer_is_recognised_in_tiles_too(inputs, noise, is_new):
-    torch.manual_seed(0)
-    layer = nn.Linear(inputs, 4, bias=False)
-    start = layer.weight.data.mul_(1 + noise * torch.randn(4, inputs)).clone()
-    run(layer, Auto(layer, pretrained=True), [0])
-    assert ((layer.weight - start).norm() > 0.005 * start.norm()) == is_new
-
-
-def test_an_element_that_is_named_as_new_takes_long_steps():
-    def make(model):
-        optimizer = Auto(model, pretrained=True)
-        optimizer.new_elements = [False, True, False]
-        return optimizer
-
-    first, *_ = change_of_the_embedding(make, 3, [])
-    old, new, other = first.norm(dim=1).tolist()
-    assert old == pytest.approx(other) and new == pytest.approx(old * 0.25 / 0.002)

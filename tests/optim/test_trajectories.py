@@ -1,41 +1,17 @@
-"""Each released recipe goes as it did in its release. Add to the stored file, and never edit it."""
+"""The benchmarks' records are keyed on a checksum of what each optimizer does."""
 
 import pytest
-import torch
-from safetensors.torch import load_file
 
-from mlip_muon.optim.rules.auto import recipes
-from tests.conftest import ROOT
-from tests.optim.reference import run
-from tests.optim.trajectories import RECIPES, auto, trajectory
+from benchmarks.fingerprint import checksum, trajectory
+from mlip_muon import Auto
+from mlip_muon.optim.rules.auto import recipe
 
-
-@pytest.mark.parametrize("name", RECIPES)
-def test_a_recipe_keeps_its_trajectory(name):
-    stored = load_file(ROOT / "tests/stored/trajectories.safetensors")[name]
-    errors = (trajectory(name) - stored).norm(dim=1) / stored.norm(dim=1)
-    assert errors.max() < 1e-5
+CHANGES = {"STEP": 0.09, "ANNEAL": 36, "GROWTH": 1.11, "DAMPING": 4e-4, "REACH": 7, "TILE": 64}
 
 
-def test_every_recipe_has_one():
-    assert all(f"auto-{recipe}" in RECIPES for recipe in recipes.RECIPES)
-
-
-@pytest.mark.parametrize(
-    ("recipe", "pretrained", "square", "thin"),
-    [
-        (1, False, 1, 1),
-        (1, True, 1, 1),
-        (2, False, 1, 2),
-        (2, True, 1, 1),
-        (3, False, 1, 2),
-        (3, True, 4, 2),
-    ],
-)
-def test_a_recipe_keeps_its_tiles_which_a_small_trajectory_cannot_show(
-    recipe, pretrained, square, thin
-):
-    for outputs, tiles in (256, square), (8, thin):
-        layer = torch.nn.Linear(256, outputs, bias=False)
-        run(layer, optimizer := auto(layer, recipe=recipe, pretrained=pretrained), [0])
-        assert optimizer.state[layer.weight]["tiles"] == tiles
+@pytest.mark.parametrize(("name", "value"), CHANGES.items())
+def test_an_edit_of_the_python_shows_in_what_the_kernel_does(name, value, monkeypatch):
+    before = checksum(trajectory(Auto, False))
+    assert checksum(trajectory(Auto, False)) == before
+    monkeypatch.setattr(recipe, name, value)
+    assert checksum(trajectory(Auto, False)) != before

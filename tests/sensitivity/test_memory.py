@@ -315,8 +315,9 @@ def test_what_auto_takes_as_keep():
         Auto(Pairs(7), pretrained=True, keep=optimizer.keep)
     with pytest.raises(TypeError, match="remember"):
         Auto(model, pretrained=True, keep=True)
-    with pytest.warns(match="pretrained=True"):
-        Auto(model, keep=optimizer.keep)
+    with pytest.raises(ValueError, match="pretrained=False"):
+        Auto(model, pretrained=False, keep=optimizer.keep)
+    assert "Weights: trained" in str(Auto(model, keep=optimizer.keep).plan)
     with pytest.warns(match="another copy"):
         copied = Auto(other := Pairs(), pretrained=True, keep=optimizer.keep)
     run(model, optimizer, [0])

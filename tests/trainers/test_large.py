@@ -60,8 +60,7 @@ def test_fairchem_resumes_training_and_fine_tuning(in_large, tmp_path):
         "_target_": "fairchem.core.units.mlip_unit.mlip_unit.initialize_finetuning_model",
         "checkpoint_location": str(trained / "inference_ckpt.pt"),
     }
-    _, tuned_state = run_and_resume(config, pretrained=True)
-    assert shapes(state) != shapes(tuned_state)
+    run_and_resume(config, pretrained=True)
 
 
 def shapes(state):
@@ -69,8 +68,8 @@ def shapes(state):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-@pytest.mark.parametrize(("options", "outputs"), [({"pretrained": True}, 128), ({"recipe": 1}, 8)])
-def test_the_options_and_shapes_in_fairchems_checkpoint_win(options, outputs, tmp_path):
+@pytest.mark.parametrize(("options", "outputs"), [({"pretrained": True}, 128), ({"refresh": 2}, 8)])
+def test_the_options_in_fairchems_checkpoint_win(options, outputs, tmp_path):
     """It needs no fairchem, and so runs everywhere."""
 
     def unit_state(model, optimizer):
@@ -91,7 +90,6 @@ def test_the_options_and_shapes_in_fairchems_checkpoint_win(options, outputs, tm
     resumed = Auto([{"params": other.named_parameters()}])
     train(model, optimizer, batches[:6])
     stored, fresh = unit_state(model, optimizer), unit_state(other, resumed)
-    assert shapes(stored["optim"]["state"]) != shapes(fresh["optim"]["state"])
     dcp.save({"unit_state": stored}, checkpoint_id=tmp_path)
     state = read_checkpoint(tmp_path, fresh)
     set_state_dict(other, resumed, model_state_dict=state["model"], optim_state_dict=state["optim"])

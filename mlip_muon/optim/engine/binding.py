@@ -32,7 +32,7 @@ class Binding:
     def __init__(
         self,
         subgroups: Callable[[list[Group], str], list[Subgroup]],
-        compile: bool,
+        compile: bool | None,
         process_group: Any = None,
     ) -> None:
         self.subgroups, self.compile, self.process_group = subgroups, compile, process_group

@@ -1,5 +1,6 @@
 """Join the processes' shares of the state."""
 
+import copy
 import io
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,6 +8,21 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+SHARE = (
+    "This is one process's share of the optimizer's state. Call consolidate_state_dict() on all "
+    "processes before state_dict(), or save with torch.distributed.checkpoint"
+)
+
+
+class Share(dict[str, Tensor]):
+    """`torch.save` refuses it. `torch.distributed.checkpoint` saves its tensors one by one."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise RuntimeError(f"{SHARE}.")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Share":
+        return Share(copy.deepcopy(dict(self), memo))
 
 
 def whole_state(

@@ -12,7 +12,7 @@ from mlip_muon.optim import _torch
 from mlip_muon.optim.engine.blocks import TILES, Blocks
 from mlip_muon.optim.engine.flat import Flat
 from mlip_muon.optim.engine.parts import parts_of
-from mlip_muon.optim.rules.rule import Kernel, Rule, Step
+from mlip_muon.optim.rules.rule import Rule, Step
 from mlip_muon.optim.structure.plan import Entry
 
 Gradients = list[Tensor | None]
@@ -36,7 +36,7 @@ class Driver:
         self.params, self.entries = [p for p, _ in members], [entry for _, entry in members]
         self._row = self.params[0].new_zeros(len(scheduled))
         self._now = dict(zip(scheduled, self._row, strict=True))
-        self.step = Step(self._now["steps"], self._now["taken"], self._now["rate"])
+        self.step = Step(*(self._now[key] for key in ("steps", "taken", "rate", "rate_in_use")))
         options = self.options_from(rule, values)
         shapes = [entry.shape for entry in self.entries]
         flat = Flat(shapes, [parts_of(entry, rule, options) for entry in self.entries])
@@ -45,13 +45,7 @@ class Driver:
         self.views, self._bits = self.blocks.views(self.vector), self.vector.view(torch.int32)
         _torch.copy_all(self.views, self.params)
         self.rule = rule(self.blocks, self.vector, options)
-        self._kernel: Kernel = self.rule
         self.vector.zero_()
-
-    def use_kernel(self) -> bool:
-        """Whether the rule has one for this device."""
-        self._kernel = self.rule.kernel() or self.rule
-        return self._kernel is not self.rule
 
     def options_from(self, rule: type[Rule[Any]], values: Mapping[str, Any]) -> Any:
         declared = rule.options_type.declared()
@@ -82,7 +76,7 @@ class Driver:
 
     def update(self) -> None:
         """On tensors alone. This is the part that is compiled."""
-        self._kernel.update(self.vector, self.step)
+        self.rule.update(self.vector, self.step)
         self.vector.mul_(-self.step.rate)
 
     def refresh(self, calls: int | None) -> None:
@@ -92,7 +86,7 @@ class Driver:
             return
         mask = self.step.taken * is_due
         with nullcontext() if calls is not None else _torch.replayed_only_if(mask):
-            self._kernel.refresh(mask)
+            self.rule.refresh(mask)
 
 
 def present(items: Sequence[Any], grads: Gradients) -> list[Any]:

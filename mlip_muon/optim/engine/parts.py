@@ -39,12 +39,6 @@ def state_size(part: Matrix, shapes: Callable[[Size], dict[str, torch.Size]]) ->
     return sum(shape.numel() for shape in shapes((*sorted(sides), count)).values())
 
 
-def bytes_of_a_number(rule: type[Rule[Any]], options: Any, dtype: torch.dtype) -> int:
-    """In the state of weights of that dtype."""
-    state = rule.init(torch.zeros(1, 1, 1, 1, dtype=dtype, device="cpu"), options)
-    return (state[0].dtype if state else dtype).itemsize
-
-
 def remark(entry: Entry, parts: list[Matrix], options: Any) -> str:
     """What the plan must add, where a rule that rotates does not take a block as it is."""
     longest = getattr(options, "max_side", math.inf)

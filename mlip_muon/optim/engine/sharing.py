@@ -100,7 +100,7 @@ class SharedStepper(Stepper):
         self,
         subgroups: Sequence[Subgroup],
         groups: Sequence[Mapping[str, Any]],
-        compile: bool,
+        compile: bool | None,
         process_group: Any,
     ) -> None:
         self.group, members = process_group, list(_members(subgroups))

@@ -62,7 +62,7 @@ class Stepper:
         self,
         subgroups: Sequence[Subgroup],
         groups: Sequence[Mapping[str, Any]],
-        compile: bool,
+        compile: bool | None,
         device: torch.device | None = None,
     ) -> None:
         self.subgroups, self.is_captured = subgroups, False
@@ -83,8 +83,8 @@ class Stepper:
             for _, x in self.drivers
             for p, state in zip(x.params, x.blocks.stored, strict=True)
         }
-        graphs = [x for row, x in self.drivers if compile and not subgroups[row].on_host()]
-        self._compiled = [x for x in graphs if not x.use_kernel()]
+        plain = [(row, x) for row, x in self.drivers if compile is False or not x.rule.use_kernel()]
+        self._compiled = [x for row, x in plain if compile and not subgroups[row].on_host()]
         self._eager = [x for _, x in self.drivers if x not in self._compiled]
         self._update: Callable[[list[Driver]], None] = _update
         if self._compiled:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from mlip_muon.optim.engine.blocks import TILES
+from mlip_muon.optim.engine.consolidation import SHARE
 from mlip_muon.optim.groups.frozen import Frozen
 from mlip_muon.optim.groups.options import Defaults
 from mlip_muon.optim.groups.split import UNNAMED, Group
@@ -109,9 +110,5 @@ def check_sizes(stored: list[Group], groups: list[Group]) -> None:
 def check_tensors(name: str, found: Mapping[str, Any], expected: Mapping[str, Tensor]) -> None:
     for key, tensor in expected.items():
         if not isinstance(found.get(key), Tensor) or found[key].shape != tensor.shape:
-            hint = (
-                ". This is one process's share. Call consolidate_state_dict() on all before "
-                "saving, or use torch.distributed.checkpoint"
-            )
-            is_share = TILES in found and key not in found
-            raise refusal(f"{name} needs {key} of shape {list(tensor.shape)}{hint * is_share}")
+            hint = f". {SHARE}" * (TILES in found and key not in found)
+            raise refusal(f"{name} needs {key} of shape {list(tensor.shape)}{hint}")

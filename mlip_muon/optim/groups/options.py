@@ -1,6 +1,8 @@
 """Fill in the options that a group leaves to the optimizer, and check them."""
 
-from collections.abc import Mapping
+import math
+import statistics
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
@@ -15,12 +17,14 @@ from mlip_muon.optim.rules.rule import Rule
 from mlip_muon.optim.rules.sgd import SGD
 from mlip_muon.optim.structure.layouts.registry import ROUTING
 from mlip_muon.optim.structure.plan import Entry
+from mlip_muon.optim.structure.weights import sizes
 
-FORMAT = 5  # of the optimizer's state
+FORMAT = 6  # of the optimizer's state
 REST_RULES = {rule.name: rule for rule in (AdamW, SGD)}
+SIZED = {"lr": 1, "anneal": -2}  # by this power of the weights' size, if no lr is given
 INHERITED = ("lr", "anneal", "weight_decay")  # by the rest, from the matrices
 OWN_OPTIONS = "guests"  # the key of those of a group's last parameters, if they have their own
-FROM_THE_GROUP = ("lr", "typical_size")  # even for those
+FROM_THE_GROUP = ("lr", "pretrained", "typical_size")  # even for those
 # What a group records of its past, as it stands before the first step.
 RECORD = {"format": FORMAT, "routing": ROUTING, OWN_OPTIONS: (), "calls": 0}
 RECORD |= {key: kind() for key, kind in COUNTERS.items()}
@@ -66,6 +70,18 @@ class Defaults(NamedTuple):
         """With `momentum`, which schedulers write into every group."""
         matrix = self.rule.options_type.declared()
         return {key: matrix[key] for key in matrix.keys() & {"momentum"}} | self.declared(rule)
+
+    def for_the_size_of(self, group: Group, keys: Iterable[str]) -> dict[str, float]:
+        """A rule's own rate suits entries of size 1, and would dwarf smaller ones. So the group's
+        smallest matrix decides, but for one that starts at about zero.
+        """
+        entries = zip(group["params"], map(Entry.from_plain, group["plan"]), strict=True)
+        found = sizes({p: entry.blocks for p, entry in entries if entry.blocks})
+        if not found or "lr" in group | group.get("shared", {}):
+            return {}
+        least = min(x for x in found if x > statistics.median(found) / 100)
+        size, own = 2.0 ** min(round(math.log2(least)), 0), self.rule.options_type.defaults()
+        return {key: own[key] * size ** SIZED[key] for key in keys if key in own}
 
     def complete(self, given: Group, where: str) -> Group:
         """The group with its rule and all that rule's options, checked."""

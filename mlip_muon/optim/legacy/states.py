@@ -12,8 +12,10 @@ from mlip_muon.optim.engine.schedule import next_rate
 from mlip_muon.optim.groups.loading import Saved, check_sizes, refusal
 from mlip_muon.optim.groups.options import FORMAT, RECORD
 from mlip_muon.optim.groups.split import Group
+from mlip_muon.optim.legacy.recipes import under_todays_recipe
 from mlip_muon.optim.rules.options import plain
 from mlip_muon.optim.structure.blocks import slice_pair
+from mlip_muon.optim.structure.plan import Entry
 
 
 def upgraded(saved: Saved, groups: list[Group]) -> Saved:
@@ -26,8 +28,19 @@ def upgraded(saved: Saved, groups: list[Group]) -> Saved:
     if "format" not in stored[0]:
         counts = saved.get("mlip_muon") or _estimated_counts(saved)
         return saved | {"param_groups": _with_counters(stored, counts)}
-    stored, state = _in_eigenbases(stored, saved["state"])
+    stored, state = _one_recipe(*_in_eigenbases(stored, saved["state"]))
     return saved | {"param_groups": stored, "state": state}
+
+
+def _one_recipe(groups: list[Group], state: Mapping[Any, Any]) -> tuple[list[Group], Any]:
+    """From format 6 on, `Auto` has one recipe."""
+    state = dict(state)
+    for group in (x for x in groups if x["format"] < 6 and x["rule"] == "auto"):
+        for p, entry in zip(group["params"], group["plan"], strict=True):
+            if state.get(p):
+                state[p] = under_todays_recipe(state[p], Entry.from_plain(entry), group)
+    groups = [{key: x for key, x in group.items() if key != "recipe"} for group in groups]
+    return [group | {"format": FORMAT} for group in groups], state
 
 
 def _in_eigenbases(groups: list[Group], state: Mapping[Any, Any]) -> tuple[list[Group], Any]:
@@ -50,7 +63,7 @@ def _in_eigenbases(groups: list[Group], state: Mapping[Any, Any]) -> tuple[list[
                 own[f"spread_{k}"] = torch.zeros_like(length)
                 del own[f"age_{k}"]
     added = [{"pretrained": False} if x["rule"] == "auto" else {} for x in groups]
-    return [new | x | {"format": FORMAT} for new, x in zip(added, groups, strict=True)], state
+    return [new | x for new, x in zip(added, groups, strict=True)], state
 
 
 def _with_counters(groups: list[Group], counts: Mapping[str, Any]) -> list[Group]:
@@ -115,6 +128,6 @@ def upgraded_pickle(state: Saved) -> Saved:
         travel = getattr(state.get("_annealing"), "_travel", {})
         counts["travel"] = [travel.get(index, 0.0) for index in range(len(groups))]
         groups = _with_counters(groups, counts)
-    groups, tensors = _in_eigenbases(groups, state["state"])
+    groups, tensors = _one_recipe(*_in_eigenbases(groups, state["state"]))
     frozen = [*state.get("_roster", {}).values()]
     return {"_frozen": frozen} | state | {"param_groups": groups, "state": tensors}

@@ -1,5 +1,6 @@
 """Follow the eigenvectors of the covariances of a batch's rows and columns."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -85,6 +86,14 @@ def orthonormalize(x: Tensor) -> tuple[Tensor, Tensor]:
     q = q.to(x.dtype)
     stretch = (q * q).sum(1).log_().abs_().amax(1).add_(failed)  # 0 if all went well
     return q, (stretch < 1e-4).view(-1, 1, 1)
+
+
+def refresh(states: Iterable[State], is_due: Tensor) -> None:
+    """With `is_due` of 0 or 1, `lerp` picks as `where` does, and is far faster on a CPU."""
+    for state in (x for x in states if x.sides()):
+        for old, new in zip(state, refreshed(state), strict=True):
+            if old is not None and new is not None and new is not old:
+                old.lerp_(new, is_due)
 
 
 def refreshed(state: State) -> State:

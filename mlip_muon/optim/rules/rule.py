@@ -17,6 +17,7 @@ class Step(NamedTuple):
     count: Tensor  # type: ignore[assignment]  # of the steps that were taken before this one
     taken: Tensor  # 1; or 0 in a skipped step, whose gradient and scheduled options are 0 too
     rate: Tensor  # by which the engine will multiply the update
+    last_rate: Tensor  # of the last step that was taken, or 0
 
 
 class Piece(NamedTuple):
@@ -70,14 +71,6 @@ class Blocks(Protocol):
     def parameter_state(self, key: str) -> Tensor: ...
 
 
-class Kernel(Protocol):
-    """What the engine calls in a step: a rule, or code that does the same on its state."""
-
-    def update(self, grad: Tensor, step: Step) -> None: ...
-
-    def refresh(self, is_due: Tensor) -> None: ...
-
-
 class Rule(Generic[RuleOptions]):
     """The weights move by −rate × update. No method may read a tensor's value.
 
@@ -108,24 +101,16 @@ class Rule(Generic[RuleOptions]):
         """Overwrite the gradient, a vector, with the update."""
         raise NotImplementedError
 
-    def kernel(self) -> Kernel | None:
-        """To run in place of a compiled graph, if the rule has one for the device."""
-        return None
+    def use_kernel(self) -> bool:
+        """Take a kernel for the work on matrices from now on, if there is one for the device."""
+        return False
 
     def is_refresh_due(self, steps: Any) -> Any:
         """After so many steps, which may be a tensor."""
         return False
 
     def refresh(self, is_due: Tensor) -> None:
-        """With `is_due` of 0 or 1, `lerp` picks as `where` does, and is far faster on a CPU."""
-        for state in self.blocks.states:
-            for old, new in zip(state, self.refreshed(state), strict=True):
-                if new is not old:
-                    old.lerp_(new.to(old.dtype), is_due.to(old.dtype))
-
-    def refreshed(self, state: Any) -> Any:
-        """A batch's state after the work that is done now and then."""
-        return state
+        """The work that is done now and then. It changes nothing if `is_due` is 0, not 1."""
 
     @classmethod
     def tile(cls, count: int, inputs: int, outputs: int, options: RuleOptions) -> tuple[int, int]:

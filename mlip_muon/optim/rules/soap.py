@@ -92,5 +92,5 @@ class SOAP(Rule[SOAPOptions]):
     def is_refresh_due(self, steps: Any) -> Any:
         return (steps < self.options.refresh) | (steps % self.options.refresh == 0)
 
-    def refreshed(self, state: State) -> State:
-        return eigenbasis.refreshed(state)
+    def refresh(self, is_due: Tensor) -> None:
+        eigenbasis.refresh(self.blocks.states, is_due)

@@ -46,7 +46,7 @@ class Plan:
     """The entries of a model's trainable parameters. `print` it for a table.
 
     An optimizer's own plan also has `remarks` by name, and `Auto`'s how its `step` is run, the
-    entries of its state, and their bytes over those of AdamW's.
+    entries of its state, their bytes over those of AdamW's, and the weights at the `start`.
     """
 
     entries: tuple[Entry, ...]
@@ -54,6 +54,7 @@ class Plan:
     state_size: int | None = field(default=None, compare=False)
     step: str = field(default="", compare=False)
     state_ratio: float = field(default=0.0, compare=False)
+    start: str = field(default="", compare=False)
 
     def __iter__(self) -> Iterator[Entry]:
         return iter(self.entries)
@@ -70,6 +71,16 @@ class Plan:
         for entry in self:
             sizes[entry.rule] += prod(entry.shape)
         return {rule: size / max(sizes.total(), 1) for rule, size in sizes.items()}
+
+    def summary(self) -> str:
+        count = sum(matrix.shape[0] for entry in self for matrix in matrices(entry.blocks))
+        share = sum(
+            x for rule, x in self.shares().items() if rule in {e.rule for e in self if e.blocks}
+        )
+        return (
+            f"found {count} matrices, with {share:.1%} of the weights. "
+            "print(optimizer.plan) lists them."
+        )
 
     def __str__(self) -> str:
         rows = [("parameter", "shape", "rule", "decay", "blocks", "reason")]
@@ -91,6 +102,8 @@ class Plan:
         if self.state_size and self.state_ratio:
             memory = f"{self.state_ratio:.2f} times AdamW's memory"
             lines.append(f"State: {self.state_size:,} numbers, {memory}")
+        if self.start:
+            lines.append(f"Weights: {self.start}")
         if self.step:
             lines.append(f"Step: {self.step}")
         return "\n".join(lines)

@@ -29,11 +29,15 @@ def _part(piece: Block, window: tuple[Span, Span]) -> Iterator[Block]:
         yield Block(offset, whole, piece.strides, (corner[0], corner[1]))
 
 
-def tiles(matrix: Matrix, longest: tuple[int, int]) -> list[Matrix]:
-    """Of about equal size, with at most so many inputs and outputs. Both are multiples of 16."""
+def windows(matrix: Matrix, longest: tuple[int, int]) -> dict[tuple[Span, Span], Matrix]:
+    """By their inputs and outputs, which are about equal and at most `longest`, multiples of 16."""
     count, inputs, outputs = matrix.shape
-    found = []
+    found = {}
     for rows, cols in product(_spans(inputs, longest[0]), _spans(outputs, longest[1])):
         if pieces := tuple(x for piece in matrix.pieces for x in _part(piece, (rows, cols))):
-            found.append(Matrix((count, rows[1] - rows[0], cols[1] - cols[0]), pieces))
+            found[rows, cols] = Matrix((count, rows[1] - rows[0], cols[1] - cols[0]), pieces)
     return found
+
+
+def tiles(matrix: Matrix, longest: tuple[int, int]) -> list[Matrix]:
+    return list(windows(matrix, longest).values())

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mlip_muon.optim.rules.auto.recipes import Recipe
+from mlip_muon.optim.rules.auto.recipe import SHARED
+from mlip_muon.optim.rules.rule import Blocks
 
 MANY = 16  # elements. With fewer, each has gradients enough of its own.
 NOBLE_GASES = 0, 2, 10, 18, 36, 54, 86, 118
@@ -20,46 +21,48 @@ def place(z: int) -> tuple[int, int, float]:
     return (period, 18 - from_right, 0) if from_right < 15 else (period, 3, (from_left - 3) / 14)
 
 
-def neighbours(numbers: Sequence[int], recipe: Recipe) -> Tensor | None:
-    """[elements, elements]: how much of each one's step an element takes. It is 1 of its own."""
-    if not recipe.shared or len(numbers) < MANY:
-        return None
+def neighbours(numbers: Sequence[int]) -> Tensor:
+    """[elements, elements]: how much of each other's step an element takes, beside the shared."""
     places = torch.tensor([*map(place, numbers)], dtype=torch.float64, device="cpu")
-    return (places[:, None] - places).norm(dim=2).neg().exp()
+    return (places[:, None] - places).norm(dim=2).neg().exp().fill_diagonal_(0)
 
 
-def sharing(steps: Tensor, active: Tensor, recipe: Recipe) -> Tensor | None:
-    """√k for a block whose k present elements share a step, and 0 for another. None if none can.
-
-    [count, elements, 1, 1] -> [count, 1, 1, 1].
-    """
-    if not recipe.shared or steps.shape[1] < MANY:
-        return None
-    are_many = steps.sign().sum(1, keepdim=True) >= MANY
-    # Experts, and the channels of a learnt embedding, are in every batch. They are no elements.
-    were_absent = steps.amin(1, keepdim=True) < steps.amax(1, keepdim=True)
-    return active.sum(1, keepdim=True).sqrt_() * (are_many & were_absent)
-
-
-def shorten_momentum(beta1: Tensor, root: Tensor | None, momentum: Tensor) -> None:
-    """The shared step has already averaged over elements, so it needs less averaging over time."""
-    if root is not None:
-        beta1.clamp_max_(momentum**root)
-
-
-def add_shared_step(
-    update: Tensor, root: Tensor | None, neighbours: Tensor | None, recipe: Recipe
-) -> None:
-    """Every element also takes the sum of the steps, as if each matrix were a shared one plus its
+class Sharing:
+    """Every element also takes the sum of the steps, as if its matrix were a shared one plus its
     own. Noise then moves the shared one by a fixed share, and what the elements agree on by more.
 
-    Where the elements are known, each also takes a part of its neighbours' steps.
+    Only blocks with a matrix for each element that the model names take part.
     """
-    if root is None:
-        return
-    shares, root = root.sign(), root.clamp(min=1)
-    shared = update.sum(1, keepdim=True).mul_(shares * recipe.shared / root)
-    if neighbours is not None and len(neighbours) == update.shape[1]:
-        spread = torch.bmm(neighbours.expand(len(update), -1, -1), update.flatten(2))
-        update.lerp_(spread.view(update.shape), shares)
-    update.add_(shared)
+
+    def __init__(self, blocks: Blocks, entries: Tensor, may_share: bool) -> None:
+        self.blocks, count = blocks, len(blocks.elements)
+        self.are_matrices = blocks.split(
+            entries > 1
+        )  # one element's shift says nothing of another's
+        self.are_mixed = [may_share and MANY <= count == x.shape[1] for x in self.are_matrices]
+        if any(self.are_mixed):
+            self.neighbours = neighbours(blocks.elements).to(entries)
+            self.own = torch.eye(count, dtype=entries.dtype, device=entries.device)
+
+    def mixing(
+        self, steps: Tensor, active: Tensor, beta1: Tensor, momentum: Tensor
+    ) -> list[Tensor | None]:
+        """For each batch, [count, to element, from element]. It shortens `beta1` in place, since a
+        mean over elements needs less of one over time. The first three are [matrices].
+        """
+        found: list[Tensor | None] = [None] * len(self.are_mixed)
+        if not any(self.are_mixed):
+            return found
+        batches = zip(*map(self.blocks.split, (steps, active, beta1)), strict=True)
+        for k, (t, present, beta) in enumerate(batches):
+            if self.are_mixed[k]:
+                # One that has never had a gradient is masked, or is not in the data. It must stay.
+                seen = t.sign() * self.are_matrices[k]
+                # Experts, and the channels of a learnt embedding, are in every batch.
+                were_absent = t.amin(1, keepdim=True) < t.amax(1, keepdim=True)
+                shares = were_absent & (seen.sum(1, keepdim=True) >= MANY)
+                root = present.sum(1, keepdim=True).mul_(shares).clamp_min_(1).sqrt_()
+                beta.clamp_max_(momentum**root)
+                others = self.neighbours + SHARED / root[..., 0]
+                found[k] = torch.addcmul(self.own, others, (seen * shares)[..., 0])
+        return found

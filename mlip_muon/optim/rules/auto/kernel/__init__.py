@@ -1,6 +1,10 @@
-"""Auto's update and refresh as one C++ call each, for a CPU, where the calls are the cost."""
+"""`matrices.Batched` in C++, for a CPU, where torch's calls are the cost.
+
+It takes one block at a time, which stays in the cache, and passes over padding and absent elements.
+"""
 
 import ctypes
+import logging
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -9,72 +13,89 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlip_muon.optim.rules.auto.recipes import AutoOptions, Recipe
-from mlip_muon.optim.rules.rule import Blocks, Step
+from mlip_muon.compiler import BuildError, load_library
+from mlip_muon.optim import _torch
+from mlip_muon.optim.rules.auto.matrices import Coefficients, Measures
+from mlip_muon.optim.rules.auto.recipe import POWER
+from mlip_muon.optim.rules.eigenbasis import SHIFT, TINY
+from mlip_muon.optim.rules.rule import Blocks
 
 DEVICES = ("cpu",)
-FILES = "matrices", "storage", "block", "update", "refresh"
+FILES = "matrices", "block", "update", "refresh"
+
+logger = logging.getLogger("mlip_muon")
+
+
+def library(like: Tensor) -> Any:
+    """For weights like these, or None where the kernel cannot run."""
+    is_able = like.device.type in DEVICES and _torch.has_values(like)
+    return _library(like.dtype) if is_able else None
 
 
 @cache
-def _library(dtype: torch.dtype, is_narrow: bool) -> Any:
-    """It is compiled once, and then found in torch's cache."""
-    from torch._inductor.codecache import CppCodeCache
-
+def _library(dtype: torch.dtype) -> Any:
     source = f"using Real = {'double' if dtype == torch.float64 else 'float'};\n"
-    source += f"struct Recipe {{ Real {', '.join(Recipe._fields)}; }};\n"
-    stored = ("struct BFloat16", "struct Float16") if is_narrow else ("Real", "Real")
-    source += "using Statistic = {}; using Basis = {};\n".format(*stored)
+    source += f"constexpr Real POWER = {POWER}, SHIFT = {SHIFT}, TINY = {TINY};\n"
     source += "".join(Path(__file__).with_name(f"{x}.cpp").read_text("utf-8") for x in FILES)
-    # With errno, a square root would take one lane at a time.
-    library = CppCodeCache.load(source, extra_flags=("-ffp-contract=fast", "-fno-math-errno"))
-    for function, pointers in (library.update, 4), (library.refresh, 1):
-        function.argtypes = [ctypes.c_void_p, *[ctypes.c_int64] * 2, *[ctypes.c_void_p] * pointers]
-    return library
+    try:
+        found = load_library(source)
+    except BuildError as error:
+        logger.warning("Auto takes torch's operators, which are slower than its kernel: %s", error)
+        return None
+    for function in found.norms, found.direction, found.finish, found.refresh:
+        function.argtypes = [ctypes.c_void_p, *[ctypes.c_int64] * 2, ctypes.c_void_p]
+    return found
 
 
 class Kernel:
-    """It holds addresses, so the rule must keep its tensors.
+    """It works in the gradient's own vector. It holds addresses, so `blocks` must keep its state.
 
     Args:
-        numbers: [matrices] each, in the order of `Block` in block.cpp.
+        like: [matrices], of the weights' dtype.
+        are_mixed: For each batch, whether `write` will be given its mixing.
     """
 
-    def __init__(
-        self,
-        blocks: Blocks,
-        numbers: Sequence[Tensor],
-        neighbours: Tensor | None,
-        options: AutoOptions,
-    ) -> None:
-        is_narrow = blocks.states[0].momentum.dtype != numbers[0].dtype
-        self._library, self._momentum = _library(numbers[0].dtype, is_narrow), options.momentum
-        constants = [x or 0 for x in options.constants]
-        self._recipe = torch.tensor(constants, dtype=numbers[0].dtype, device="cpu")
-        self._pieces, table = [], []
-        batches = zip(blocks.states, blocks.pieces(), *map(blocks.split, numbers), strict=True)
-        for state, pieces, *own in batches:
-            _, elements, *padded = state.momentum.shape
-            near = (
-                neighbours.data_ptr()
-                if neighbours is not None and len(neighbours) == elements
-                else 0
-            )
-            for k, (sides, its) in enumerate(pieces):
+    def __init__(self, blocks: Blocks, like: Tensor, are_mixed: Sequence[bool]) -> None:
+        self._library, given = library(like), len(Coefficients._fields)
+        numbers = like.new_zeros(given + len(Measures._fields) + 1, len(like))
+        self._given, self._factors = numbers[:given], numbers[-1]
+        self._measures = Measures(*numbers[given:-1])
+        self._mixing, self._pieces, table = [], [], []
+        batches = zip(blocks.states, blocks.pieces(), blocks.split(numbers), are_mixed, strict=True)
+        for state, pieces, own, is_mixed in batches:
+            count, elements, *padded = state.momentum.shape
+            self._mixing.append(like.new_zeros(count, elements, elements) if is_mixed else None)
+            tensors = *state, *own, self._mixing[-1]
+            for k, (sides, its) in enumerate(pieces):  # a row is a `Block` of block.cpp
                 self._pieces.append(torch.tensor(its, device="cpu"))
-                addresses = [0 if x is None else x[k].data_ptr() for x in (*state, *own)]
+                addresses = [0 if x is None else x[k].data_ptr() for x in tensors]
                 shape = elements, *sides, *padded, len(its)
-                table.append([*shape, self._pieces[-1].data_ptr(), *addresses, near])
+                table.append([*shape, self._pieces[-1].data_ptr(), *addresses])
         # The largest first, so that threads end together.
         self._table = torch.tensor(sorted(table, key=lambda x: -x[0] * x[1] * x[2]), device="cpu")
+        self._count = len(table)
 
-    def _call(self, function: Any, *tensors: Tensor) -> None:
-        count = len(self._table)
-        threads = max(1, min(torch.get_num_threads(), count))
-        function(self._table.data_ptr(), count, threads, *(x.data_ptr() for x in tensors))
+    def _call(self, function: Any, tensor: Tensor) -> None:
+        threads = min(torch.get_num_threads(), self._count)
+        function(self._table.data_ptr(), self._count, threads, tensor.data_ptr())
 
-    def update(self, grad: Tensor, step: Step) -> None:
-        self._call(self._library.update, grad, step.rate, self._momentum, self._recipe)
+    def read(self, grad: Tensor) -> tuple[Tensor, Tensor]:
+        self._call(self._library.norms, grad)
+        return grad, self._measures.norm.clone()
+
+    def direction(self, held: Tensor, given: Coefficients) -> tuple[Tensor, Measures]:
+        torch.stack(given, out=self._given)
+        self._call(self._library.direction, held)
+        return held, self._measures
+
+    def write(
+        self, held: Tensor, factors: Tensor, mixing: Sequence[Tensor | None], vector: Tensor
+    ) -> None:
+        self._factors.copy_(factors)
+        for own, given in zip(self._mixing, mixing, strict=True):
+            if own is not None and given is not None:
+                own.copy_(given)
+        self._call(self._library.finish, vector)
 
     def refresh(self, is_due: Tensor) -> None:
         self._call(self._library.refresh, is_due)

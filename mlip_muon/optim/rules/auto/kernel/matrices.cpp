@@ -1,4 +1,4 @@
-// Small dense matrices in vector registers. `__init__.py` defines `Real` and `Recipe`.
+// Small dense matrices in vector registers. `__init__.py` defines `Real` and the constants.
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
@@ -63,7 +63,7 @@ struct View {
 
 // Rows that lie a power of two apart would push each other out of the cache.
 View scratch(int slot, Index rows, Index cols) {
-  thread_local std::vector<Lanes> slots[12];
+  thread_local std::vector<Lanes> slots[7];
   const Index down = whole_lanes(cols) + (whole_lanes(cols) % 128 ? 0 : 2 * LANES);
   if (Index(slots[slot].size()) * LANES < rows * down) slots[slot].resize(rows * down / LANES);
   return {(Real*)slots[slot].data(), down};

@@ -71,7 +71,7 @@ bool is_askew(View basis, Index size, Index n) {
   }
   Product{v.from(2), basis, v.from(1), 1, size, n}();
   const Real squares = std::inner_product(v[1], v[1] + n, v[1], Real(0));
-  return std::sqrt(squares / n) > (sizeof(Basis) == 2 ? 0x1p-10 : 16 * std::numeric_limits<Real>::epsilon());
+  return std::sqrt(squares / n) > 16 * std::numeric_limits<Real>::epsilon();
 }
 
 // The next basis of one side. The other side is `other` long, and the momentum's is `many`.
@@ -110,16 +110,15 @@ void refresh_side(View covariance, View basis, View exp_avg_sq, View momentum, I
 
 extern "C" void refresh(const Block* blocks, Index count, Index threads, const Real* is_due) {
   if (!*is_due) return;
-#pragma omp parallel for num_threads(threads) schedule(dynamic)
-  for (Index k = 0; k < count; k++) {
-    const Block& x = blocks[k];
-    if (!x.left_basis && !x.right_basis) continue;
-    const Wide state(x);
-    const Index rows = x.rows, cols = x.cols;
-    const View momentum = x.M().widened({scratch(11, 1, rows * x.elements * cols).data, cols});
+  each_block(blocks, count, threads, [](const Block& x) {
+    if (!x.left_basis && !x.right_basis) return;
+    // Without its padding, either side's rotation of all elements is one product.
+    const Index rows = x.rows, cols = x.cols, tall = rows * x.elements;
+    const View padded = {x.momentum, x.padded_cols};
+    const View momentum = copy(tall, cols, padded, {scratch(6, 1, tall * cols).data, cols});
     const View by_row = {momentum.data, x.elements * cols};
-    if (x.left_basis) refresh_side(state.L, state.P, state.V, by_row, rows, cols, x.elements * cols, true);
-    if (x.right_basis) refresh_side(state.R, state.Q, state.V, momentum, cols, rows, x.elements * rows, false);
-    state.store_statistics(x), x.P().store(state.P), x.Q().store(state.Q), x.M().store(momentum);
-  }
+    if (x.left_basis) refresh_side(x.L(), x.P(), x.V(), by_row, rows, cols, x.elements * cols, true);
+    if (x.right_basis) refresh_side(x.R(), x.Q(), x.V(), momentum, cols, rows, tall, false);
+    copy(tall, cols, momentum, padded);
+  });
 }
