@@ -1,4 +1,4 @@
-"""What `scripts/check_gpu` runs. Where there is no GPU, the CPU stands in for one."""
+"""What `scripts/check_gpu` runs. Without a GPU, those tests run that can also fail on a CPU."""
 
 import contextlib
 import os
@@ -28,13 +28,18 @@ from tests.optim.reference import (
 )
 from tests.structures import emt_frames, molecule_frames
 
-REHEARSAL = bool(os.environ.get("REHEARSAL")) or not torch.cuda.is_available()
-DEVICE = "cpu" if REHEARSAL else "cuda"
+REHEARSAL = bool(os.environ.get("REHEARSAL"))
+ON_CPU = REHEARSAL or not torch.cuda.is_available()
+DEVICE = "cpu" if ON_CPU else "cuda"
+needs_gpu = pytest.mark.skipif(
+    ON_CPU and not REHEARSAL, reason="without a GPU it would compare the CPU with itself"
+)
 rules = pytest.mark.parametrize("cls", [Auto, Muon, SOAP])
 
 
+@needs_gpu
 @rules
-@pytest.mark.parametrize("compile", [False] if REHEARSAL else [False, True])
+@pytest.mark.parametrize("compile", [False] if ON_CPU else [False, True])
 @pytest.mark.parametrize(("dtype", "share"), [(torch.float32, 0.1), (torch.float64, 1e-3)])
 def test_it_agrees_with_the_cpu(cls, dtype, share, compile):
     models = zoo(dtype).to(DEVICE), zoo(dtype)
@@ -45,7 +50,7 @@ def test_it_agrees_with_the_cpu(cls, dtype, share, compile):
 
 @contextlib.contextmanager
 def without_waiting():
-    if REHEARSAL:
+    if ON_CPU:
         with Count() as count:
             yield
         assert not any("local_scalar" in name for name in count.names)
@@ -58,7 +63,7 @@ def without_waiting():
 
 
 @rules
-@pytest.mark.parametrize("compile", [False] if REHEARSAL else [False, True])
+@pytest.mark.parametrize("compile", [False] if ON_CPU else [False, True])
 def test_no_step_waits_for_the_gpu_not_even_a_refresh(cls, compile):
     model = zoo().to(DEVICE)
     optimizer = cls(model, weight_decay=0.1, compile=compile)
@@ -75,11 +80,11 @@ def test_no_step_waits_for_the_gpu_not_even_a_refresh(cls, compile):
 @pytest.mark.parametrize("cls", [Auto, SOAP])
 def test_a_refresh_launches_no_more_kernels_for_more_blocks(cls, monkeypatch):
     monkeypatch.setattr(eigenbasis, "HOUSEHOLDER", ())
-    kind = torch.autograd.DeviceType.CPU if REHEARSAL else torch.autograd.DeviceType.CUDA
+    kind = torch.autograd.DeviceType.CPU if ON_CPU else torch.autograd.DeviceType.CUDA
     counts = []
     for count in 16, 160:
         model = torch.nn.ModuleList(torch.nn.Linear(32, 32, bias=False) for _ in range(count))
-        run(model.to(DEVICE), optimizer := cls(model, 0.05), [0])
+        run(model.to(DEVICE), optimizer := cls(model, 0.05, compile=False), [0])
         ((_, driver),) = optimizer._stepper().drivers
         with torch.profiler.profile() as profile:
             driver.refresh(0)
@@ -88,6 +93,7 @@ def test_a_refresh_launches_no_more_kernels_for_more_blocks(cls, monkeypatch):
     assert 20 < counts[1] < 1.5 * counts[0]
 
 
+@needs_gpu
 @rules
 def test_tf32_does_not_reach_the_step(cls):
     models, before = [], torch.get_float32_matmul_precision()
@@ -123,6 +129,7 @@ def test_mixed_precision(cls):
     assert losses[-1] < 0.2 * losses[0]
 
 
+@needs_gpu
 @rules
 def test_resuming_by_way_of_the_cpu(cls):
     model, other = zoo().to(DEVICE), zoo()
@@ -150,7 +157,7 @@ def test_soap_takes_each_of_cudas_ways_to_solve(count, side):
 def test_a_process_group_of_one_changes_nothing(is_sharded, tmp_path):
     from torch.distributed.fsdp import fully_shard
 
-    backend = "gloo" if REHEARSAL else "nccl"
+    backend = "gloo" if ON_CPU else "nccl"
     dist.init_process_group(backend, f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
         found = []
@@ -174,7 +181,8 @@ def test_a_process_group_of_one_changes_nothing(is_sharded, tmp_path):
         dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("compile", [False] if REHEARSAL else [False, True])
+@needs_gpu
+@pytest.mark.parametrize("compile", [False] if ON_CPU else [False, True])
 def test_training_and_the_calculator(tmp_path, compile):
     from mlip_muon.calculator import PotentialCalculator
     from mlip_muon.potential import ModelConfig
@@ -191,7 +199,7 @@ def test_training_and_the_calculator(tmp_path, compile):
         torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize("way", [".pt"] if REHEARSAL else [".pt", ".pt2", "compile"])
+@pytest.mark.parametrize("way", [".pt"] if ON_CPU else [".pt", ".pt2", "compile"])
 def test_an_exported_or_compiled_potential(tmp_path, way):
     from mlip_muon.calculator import PotentialCalculator
     from mlip_muon.potential import ModelConfig, Potential
