@@ -10,6 +10,7 @@ from pathlib import Path
 from mlip_muon.cli.options import Parser, add_options, build, read_file
 from mlip_muon.errors import InputError, nearest
 from mlip_muon.memory import keep_freed_memory
+from mlip_muon.tables import table
 
 # torch has no class for it on a CPU.
 OUT_OF_MEMORY = re.compile("can't allocate memory|out of memory|bad_alloc")
@@ -201,7 +202,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     name, *words = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if name in ("-h", "--help"):
         print("usage: mlip-muon COMMAND [--help] ...\n")
-        print("\n".join(f"  {key:<10}{command.__doc__}" for key, command in COMMANDS.items()))
+        print(table(((f"  {key}", str(x.__doc__)) for key, x in COMMANDS.items()), "<"))
         return 0
     logger, console = logging.getLogger("mlip_muon"), _Console()
     logger.setLevel(logging.INFO)

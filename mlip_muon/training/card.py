@@ -8,6 +8,7 @@ from typing import Any
 from mlip_muon.data.sources import Sources
 from mlip_muon.data.statistics import reference_energies
 from mlip_muon.potential import Potential
+from mlip_muon.tables import table
 from mlip_muon.tensor_file import fingerprint
 from mlip_muon.training.config import TrainConfig
 from mlip_muon.training.loop import Trainer
@@ -48,14 +49,13 @@ def as_text(found: dict[str, Any]) -> str:
         lines += [f"options: {options}"]
     else:
         lines += ["origin: not recorded"]
-    lines += ["", f"{'element':<8}{'shift (eV)':>16}"]
+    shifts = [["element", "shift (eV)", ""]]
     for symbol, shift in found["shifts"].items():
         is_exact = symbol in found["isolated_atoms"]
         note = "the isolated atom's energy" if is_exact else "not known as an isolated atom's"
-        lines += [f"{symbol:<8}{shift:>16.6f}   {note}"]
-    lines += ["", f"{'pair':<8}{'shortest in training (Å)':>26}{'repulsion below (Å)':>22}"]
+        shifts.append([symbol, f"{shift:.6f}", note])
+    pairs = [["pair", "shortest in training (Å)", "repulsion below (Å)"]]
     for pair, distances in found["pairs"].items():
-        shortest, repulsion = ("-" if x is None else f"{x:.2f}" for x in distances.values())
-        lines += [f"{pair:<8}{shortest:>26}{repulsion:>22}"]
-    lines += ["", error_table(found["errors"]) if found["errors"] else "errors: not recorded"]
-    return "\n".join(lines)
+        pairs.append([pair, *("-" if x is None else f"{x:.2f}" for x in distances.values())])
+    errors = error_table(found["errors"]) if found["errors"] else "errors: not recorded"
+    return "\n\n".join(["\n".join(lines), table(shifts, "<><"), table(pairs), errors])

@@ -11,6 +11,7 @@ from mlip_muon.data import Dataset, Graph, Labels
 from mlip_muon.data.dataset import on_device
 from mlip_muon.potential import Potential
 from mlip_muon.potential.derivatives import Prediction
+from mlip_muon.tables import table
 
 # Each quantity, and its unit once multiplied by 1000.
 QUANTITIES = {"energy": "meV", "energy_per_atom": "meV/atom", "forces": "meV/Å", "stress": "meV/Å³"}
@@ -95,4 +96,4 @@ def error_table(columns: dict[str, Metrics]) -> str:
         ]
         if any(value is not None for value in values):
             rows.append([f"{name.replace('_', ' ')} ({unit})", *map(cell, values)])
-    return "\n".join(f"{row[0]:<27}" + "".join(f"{cell:>17}" for cell in row[1:]) for row in rows)
+    return table(rows)

@@ -19,6 +19,7 @@ from mlip_muon.files import replacing
 from mlip_muon.potential import Potential
 from mlip_muon.potential.derivatives import Prediction
 from mlip_muon.sensitivity.error_bars import ErrorBars
+from mlip_muon.tables import table
 from mlip_muon.training import metrics
 from mlip_muon.training.bars import CONFIDENCE, bars_and_errors, scores, with_forces
 from mlip_muon.training.metrics import QUANTITIES, Metrics, Result, as_metrics
@@ -130,11 +131,7 @@ def detail_tables(found: Metrics) -> str:
         kinds = [x for x in [*QUANTITIES][1:] if any(g.get(f"{x}_rmse") for g in groups.values())]
         rows = [[title, count, *(f"{x.partition('_')[0]} RMSE ({QUANTITIES[x]})" for x in kinds)]]
         for name, group in groups.items():
-            shown = name if name.isprintable() else repr(name)
-            rows.append(
-                [shown, str(group[count]), *(metrics.cell(group[f"{x}_rmse"]) for x in kinds)]
-            )
-        first, *widths = (max(map(len, column)) + 2 for column in zip(*rows, strict=True))
-        lines = (row[0].ljust(first) + "".join(map(str.rjust, row[1:], widths)) for row in rows)
-        tables.append("\n\n" + "\n".join(lines))
+            errors = (metrics.cell(group[f"{x}_rmse"]) for x in kinds)
+            rows.append([name, str(group[count]), *errors])
+        tables.append(f"\n\n{table(rows)}")
     return "".join(tables)
