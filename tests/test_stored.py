@@ -20,7 +20,16 @@ from mlip_muon.cli import main
 from mlip_muon.nn import EdgeMLP
 from mlip_muon.potential import Potential, load_potential, save_potential
 from tests.conftest import ROOT
-from tests.optim.reference import assert_same, run, set_gradients, through_a_file, weights, zoo
+from tests.optim.reference import (
+    assert_like_change,
+    assert_same,
+    run,
+    set_gradients,
+    through_a_file,
+    weights,
+    zoo,
+)
+from tests.optim.test_edits import train
 
 FIRST = ROOT / "tests/stored/1"
 
@@ -64,7 +73,7 @@ def attention():
 
 @pytest.mark.parametrize("given", [lambda model: model, param_groups])
 def test_a_state_of_an_older_routing_goes_on_with_its_plan_and_its_scheduler(given):
-    """It was saved after a skipped step, with a third group that only that routing fills."""
+    """It was saved after a skipped step, with a third group that today's routing lacks."""
     stored, model = load(FIRST.with_name("3") / "attention.pt"), attention()
     model.load_state_dict(stored["before"])
     state, schedule = stored["optimizer"], stored["scheduler"]
@@ -96,14 +105,55 @@ def test_another_selection_is_not_taken_for_an_older_routing():
         SOAP(model).load_state_dict(excluded)
 
 
+def partly_frozen(case):
+    stored = load(FIRST.with_name("5") / "frozen.pt")[case]
+    model = nn.Sequential(nn.Embedding(3, 4), nn.Linear(4, 3), nn.Linear(3, 3)).double()
+    model.load_state_dict(stored["before"])
+    for name in stored["frozen"]:
+        model.get_parameter(name).requires_grad_(False)
+    return stored, model, SOAP(model, 0.05, weight_decay=stored["weight_decay"])
+
+
+@pytest.mark.parametrize(
+    "case", ["stays frozen", "thaws later", "has thawed", "has thawed with other options"]
+)
+def test_a_state_whose_groups_lack_what_began_frozen_goes_on_with_its_scheduler(case):
+    stored = partly_frozen(case)[0]
+    saved = stored["before"], stored["optimizer"], stored["scheduler"]
+    for steps in [3], [4, 5], [6]:  # and so do the states that it then saves
+        _, model, optimizer = partly_frozen(case)
+        scheduler = saved[2] and LambdaLR(optimizer, lambda k: 0.9**k)
+        for target, state in zip((model, optimizer, scheduler), saved, strict=True):
+            if target:
+                target.load_state_dict(state)
+        if stored["thaw"] and stored["thaw"] <= steps[0]:
+            model.requires_grad_()
+        train(model, optimizer, steps, scheduler)
+        saved = through_a_file([x and x.state_dict() for x in (model, optimizer, scheduler)])
+    torch.testing.assert_close(weights(model), stored["after"])
+
+
+def test_a_thawed_parameter_for_which_such_a_state_has_no_group_asks_for_one():
+    stored, model, optimizer = partly_frozen("stays frozen")
+    optimizer.load_state_dict(stored["optimizer"])
+    with pytest.raises(ValueError, match=r"0\.weight is no longer frozen.*add_param_group"):
+        train(model.requires_grad_(), optimizer, [3])
+    assert_same(weights(model), stored["before"])
+    optimizer.add_param_group({"params": [model[0].weight], "use_muon": False})
+    train(model, optimizer, [3])
+    assert not any(x.equal(stored["before"][name]) for name, x in weights(model).items())
+    with pytest.raises(ValueError, match=r"lacks 0\.weight"):
+        SOAP(model).load_state_dict(stored["optimizer"])
+
+
 def test_a_state_that_lost_its_counts_opens_and_says_so():
     saved = load(FIRST.with_name("3") / "soap.pt")["optimizer"]
     counts, optimizer = saved.pop("mlip_muon"), SOAP(zoo(torch.float64))
     with pytest.warns(UserWarning, match="estimated"):
         optimizer.load_state_dict(saved)
-    found = optimizer.state_dict()["mlip_muon"]
-    assert found["calls"] == counts["calls"]
-    assert found["travel"] == pytest.approx(counts["travel"], rel=0.15)
+    found = optimizer.state_dict()["param_groups"]
+    assert {x["calls"] for x in found} == {counts["calls"]}
+    assert [x["travel"] for x in found] == pytest.approx(counts["travel"], rel=0.15)
 
 
 @pytest.mark.parametrize("name", ["soap", "muon", "nequip"])
@@ -117,8 +167,12 @@ def test_an_optimizer_that_was_pickled_whole_continues(name):
 def test_a_pickled_optimizer_still_takes_in_what_is_unfrozen():
     pickled = torch.load(FIRST.with_name("5") / "pickled.pt", weights_only=False)
     for parameters, optimizer, after in pickled:
+        start = [p.detach().clone() for p in parameters]
         run(nn.ParameterList(parameters).requires_grad_(), optimizer, range(3, 6))
-        torch.testing.assert_close(parameters, after)
+        if isinstance(optimizer, Auto):  # it goes on under today's recipe
+            assert_like_change(*(dict(enumerate(x)) for x in (start, parameters, after)))
+        else:
+            torch.testing.assert_close(parameters, after)
 
 
 def test_a_model_predicts_the_same_and_so_does_a_new_copy(folder, tmp_path):

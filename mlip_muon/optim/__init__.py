@@ -1,7 +1,7 @@
 """The optimizers, and the tools that route parameters to them. They need torch alone."""
 
 from mlip_muon.optim.classes import SOAP, Auto, Muon
-from mlip_muon.optim.groups import param_groups
+from mlip_muon.optim.groups.split import param_groups
 from mlip_muon.optim.legacy import modules
 from mlip_muon.optim.rules.newton_schulz import orthogonalize
 from mlip_muon.optim.structure.blocks import Block

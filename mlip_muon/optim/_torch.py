@@ -95,11 +95,19 @@ def cpu_has_bfloat16() -> bool:
     return bool(features.get("amx_bf16") or features.get("avx512_bf16"))
 
 
+def has_conditional_nodes() -> bool:
+    """Every newer torch has the methods. They raise on ROCm, which has no CUDA version, below
+    CUDA 12.4, and under another allocator than torch's own.
+    """
+    version = tuple(map(int, (torch.version.cuda or "0").split(".")))
+    has_methods = hasattr(torch.cuda.CUDAGraph, "begin_capture_to_if_node")
+    return has_methods and version >= (12, 4) and torch.cuda.get_allocator_backend() == "native"
+
+
 def _capturing_graph(flag: Tensor) -> Any:
-    """The CUDA graph under capture, if this torch can give it a conditional node."""
-    graphs = torch.cuda.CUDAGraph
-    is_able = flag.is_cuda and has_values(flag) and hasattr(graphs, "begin_capture_to_if_node")
-    return graphs.get_currently_capturing_graph() if is_able else None
+    """The CUDA graph under capture, if it can be given a conditional node."""
+    is_able = flag.is_cuda and has_values(flag) and has_conditional_nodes()
+    return torch.cuda.CUDAGraph.get_currently_capturing_graph() if is_able else None
 
 
 @contextmanager

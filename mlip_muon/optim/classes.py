@@ -18,7 +18,7 @@ from mlip_muon.optim.rules.auto import rule as auto
 from mlip_muon.optim.rules.auto.elements import MANY
 from mlip_muon.optim.rules.muon import MuonOptions
 from mlip_muon.optim.rules.soap import SOAPOptions
-from mlip_muon.optim.structure.plan import Entry, Plan
+from mlip_muon.optim.structure.plan import Plan
 from mlip_muon.optim.structure.weights import are_trained, new_layers, sizes
 
 ADAMS_RATES = 0.03  # a multiplier up to this is more likely a rate that was meant for Adam
@@ -91,11 +91,10 @@ class Auto(BlockOptimizer):
         for p in new_layers(self._matrices()) if start[0] and may_read else ():
             name = self._names()[p]
             remarks[name] = "; ".join(filter(None, [remarks.get(name), "new, so steps start long"]))
-        for group in self.param_groups if count >= MANY and not start[0] else ():
-            for entry in map(Entry.from_plain, group["plan"]):
-                if any(x.shape[0] == count < torch.Size(x.shape).numel() for x in entry.blocks):
-                    said = remarks[entry.name], "shares steps across the periodic table"
-                    remarks[entry.name] = "; ".join(filter(None, said))
+        for entry in plan if count >= MANY and not start[0] else ():
+            if any(x.shape[0] == count < torch.Size(x.shape).numel() for x in entry.blocks):
+                said = remarks[entry.name], "shares steps across the periodic table"
+                remarks[entry.name] = "; ".join(filter(None, said))
         return replace(plan, remarks=remarks, start=start[1], step=self._path())
 
     def _path(self) -> str:

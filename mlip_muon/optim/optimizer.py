@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, ClassVar
 
@@ -16,27 +16,30 @@ from mlip_muon.optim.engine import parts
 from mlip_muon.optim.engine.binding import RECAPTURE, Binding
 from mlip_muon.optim.engine.consolidation import Share, whole_state
 from mlip_muon.optim.engine.keeping import Keep, Keeping
-from mlip_muon.optim.engine.schedule import COUNTERS, SQUARED_RATES, next_rate
+from mlip_muon.optim.engine.schedule import COUNTERS, next_rate
 from mlip_muon.optim.engine.sharing import chosen_group
 from mlip_muon.optim.engine.sizes import update_sizes
 from mlip_muon.optim.engine.stepper import Stepper, unscale
 from mlip_muon.optim.groups import loading
-from mlip_muon.optim.groups.frozen import Frozen
-from mlip_muon.optim.groups.options import FORMAT, SIZED, Defaults
+from mlip_muon.optim.groups.options import SIZED, Defaults
 from mlip_muon.optim.groups.split import (
+    FOR_AUTO,
     Group,
-    Note,
+    as_group,
+    entries_of,
     param_groups,
     split_groups,
     with_plan,
-    without_notes,
 )
+from mlip_muon.optim.legacy.plans import adopted, fit_schedulers
 from mlip_muon.optim.legacy.states import upgraded, upgraded_pickle
 from mlip_muon.optim.rules.options import plain
 from mlip_muon.optim.rules.rule import Rule
+from mlip_muon.optim.structure.layouts.registry import ROUTING
 from mlip_muon.optim.structure.owners import Owners
-from mlip_muon.optim.structure.plan import Entry, Plan
-from mlip_muon.optim.structure.routing import route
+from mlip_muon.optim.structure.parameters import can_train, is_frozen
+from mlip_muon.optim.structure.plan import Plan
+from mlip_muon.optim.structure.routing import Entries, checked, route
 from mlip_muon.optim.structure.weights import Matrices
 
 Params = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Group]
@@ -52,7 +55,7 @@ class BlockOptimizer(_torch.Optimizer):
 
     rule: ClassVar[type[Rule[Any]]]
     adamw_defaults: ClassVar[dict[str, Any]] = {}  # where they are not AdamW's own
-    _unplaced: list[Note]  # of groups that are all frozen, until there is one to take them in
+    _began_frozen: dict[Tensor, str]  # or lazy, with their names. They may move to a later group.
     _sized: Sequence[str] = ()  # the options that follow the size of the weights
     _owners: Owners | None = None  # if it was given the model
     _keep: Keep | None = None  # as the user gave it
@@ -76,10 +79,10 @@ class BlockOptimizer(_torch.Optimizer):
         process_group = chosen_group(process_group)
         given = matrix, plain(adam or {}), self.adamw_defaults, process_group is not None
         self._defaults = defaults = Defaults(self.rule, *given, [])
-        self._binding = Binding(defaults.subgroups, compile, process_group)
-        self._frozen, self._unplaced = Frozen(), []
+        self._binding = Binding(defaults.checked, compile, process_group)
+        self._began_frozen = {}
         for is_matrix in True, False:  # so that an option is checked even if no group takes it
-            defaults.complete({"use_muon": is_matrix}, "the optimizer")
+            defaults.complete({"use_muon": is_matrix} | as_group({}), "the optimizer")
         shared = {key: matrix[key] for key in ("lr", "momentum", "weight_decay")}
         if isinstance(params, nn.Module):
             self._owners = Owners(params)
@@ -87,7 +90,7 @@ class BlockOptimizer(_torch.Optimizer):
                 split_groups(route(params), {}, {}) if self.rule.entrywise else param_groups(params)
             )
         super().__init__(params, shared)  # type: ignore[arg-type]
-        matrices = [p for p in self._matrices() if p.requires_grad or p not in self._frozen.places]
+        matrices = [p for p in self._matrices() if not is_frozen(p)]
         if not matrices:
             raise ValueError(
                 f"None of the parameters is a matrix. Give {type(self).__name__} the model in "
@@ -95,14 +98,15 @@ class BlockOptimizer(_torch.Optimizer):
             )
         if compile:
             require_compiler(matrices[0].device)
-        self._tell(f"{type(self).__name__} {Plan(tuple(self._trained())).summary()}")
+        plan = Plan(tuple(self._trained(*self.param_groups).values()))
+        self._tell(f"{type(self).__name__} {plan.summary()}")
 
     def _tell(self, line: str) -> None:
         if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
             logger.info(line)
 
-    def _trained(self) -> Iterator[Entry]:
-        return (Entry.from_plain(x) for group in self.param_groups for x in group["plan"])
+    def _trained(self, *groups: Group) -> Entries:
+        return {p: x for p, x in entries_of(*groups).items() if p not in self._binding.waiting}
 
     def _before_first_step(self) -> None:
         """For a subclass to set options that follow from the weights."""
@@ -110,19 +114,28 @@ class BlockOptimizer(_torch.Optimizer):
     def _begin(self, states: Mapping[Tensor, Mapping[str, Tensor]]) -> None:
         """For a subclass to edit the first state of parameters that have not yet had a step."""
 
-    def _entries(self) -> list[tuple[Tensor, Any]]:
-        """Of the frozen parameters too."""
-        pairs = [x for g in self.param_groups for x in zip(g["params"], g["plan"], strict=True)]
-        return pairs + [(p, self._frozen.entries[p][None]) for p in self._frozen.waiting]
-
     def _matrices(self) -> Matrices:
-        return {p: x for p, fields in self._entries() if (x := Entry.from_plain(fields).blocks)}
+        """Of the frozen parameters too."""
+        return {p: x.blocks for p, x in entries_of(*self.param_groups).items() if x.blocks}
 
     def _names(self) -> dict[Tensor, str]:
-        return {p: fields[0] for p, fields in self._entries()}
+        return self._began_frozen | {p: x.name for p, x in entries_of(*self.param_groups).items()}
 
     def _admit(self) -> None:
-        self._frozen.admit(self.param_groups, self._defaults)
+        """Let those that were frozen or lazy take part, once they can train."""
+        if not (ready := set(filter(can_train, self._binding.waiting))):
+            return
+        entries = entries_of(*self.param_groups)
+        for p in ready:
+            if p not in entries:
+                raise ValueError(
+                    f"{self._began_frozen[p]} is no longer frozen, and the state that was loaded "
+                    "has no group with its options. Give it one with add_param_group."
+                )
+            checked(entries[p])
+        for group in self.param_groups:  # with the shapes that lazy ones now have
+            group["plan"] = as_group(entries_of(group))["plan"]
+        self._binding.waiting -= ready
 
     @property
     def plan(self) -> Plan:
@@ -133,7 +146,7 @@ class BlockOptimizer(_torch.Optimizer):
             options = self.rule.options_type.read(self._defaults.matrix | group)
             rules = [self.rule.for_blocks(has_blocks) for has_blocks in (False, True)]
             shapes = [parts.state_shapes(rule, options) for rule in rules]
-            for p, entry in zip(group["params"], map(Entry.from_plain, group["plan"]), strict=True):
+            for p, entry in self._trained(group).items():
                 found = parts.parts_of(entry, rules[bool(entry.blocks)], options)
                 entries.append(entry)
                 remarks[entry.name] = parts.remark(entry, found, options)
@@ -162,37 +175,34 @@ class BlockOptimizer(_torch.Optimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         """Without `use_muon`, a group is split into its 2-D parameters and the rest."""
-        held = {p for group in self.param_groups for p in group["params"]}
-        defaults, frozen, first = self._defaults, self._frozen, len(self.param_groups)
-        whole = self.rule.entrywise is not None
-        planned = with_plan(param_group, len(held), defaults.may_be_sharded)
-        pairs = [without_notes(group, whole) for group in planned]
-        unplaced = [note for group, its in pairs if "use_muon" not in group for note in its]
-        pairs = [(group, its) for group, its in pairs if "use_muon" in group]
-        for group, _ in pairs if self._sized else ():
-            defaults.matrix.update(defaults.for_the_size_of(group, self._sized))
-            self.defaults["lr"] = defaults.matrix["lr"]
-        groups = [defaults.complete(x, f"group {first + k}") for k, (x, _) in enumerate(pairs)]
-        for group in groups:
-            for p, entry in zip(group["params"], group["plan"], strict=True):
-                if (p in held and p not in frozen.places) or not p.is_leaf:
-                    problem = "is already in another group" if p in held else "is not a leaf tensor"
-                    raise ValueError(f"{entry[0]} {problem}. Remove it from this one.")
-        for group, (_, notes) in zip(groups, pairs, strict=True):
-            for p in (p for p in group["params"] if p in frozen.places):
-                frozen.release(p, self.param_groups)
-            self.param_groups.append(self._binding.watch(group))
-            frozen.add(notes, self.param_groups, len(self.param_groups) - 1, defaults)
-        for note in (x for _, notes in pairs for x in notes if x.elements):
-            defaults.elements[:] = note.elements
-        self._unplaced += unplaced
-        if self.param_groups:
-            frozen.add(self._unplaced, self.param_groups, 0, defaults)
-            self._unplaced.clear()
+        defaults, binding, first = self._defaults, self._binding, len(self.param_groups)
+        held, elements = {p for group in self.param_groups for p in group["params"]}, ()
+        planned = with_plan(param_group, len(held - binding.waiting), defaults.may_be_sharded)
+        for group in planned:
+            for_auto = group.pop(FOR_AUTO, None)
+            if for_auto and self.rule.entrywise:
+                group["plan"], elements = for_auto
+            if self._sized:
+                defaults.matrix.update(defaults.for_the_size_of(group, self._sized))
+                self.defaults["lr"] = defaults.matrix["lr"]
+        groups = [defaults.complete(x, f"group {first + k}") for k, x in enumerate(planned)]
+        added = entries_of(*groups)
+        for p, entry in added.items():
+            if (p in held and p not in self._began_frozen) or not p.is_leaf:
+                problem = "is already in another group" if p in held else "is not a leaf tensor"
+                raise ValueError(f"{entry.name} {problem}. Remove it from this one.")
+            if can_train(p):
+                checked(entry)
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        self._admit()
-        super().zero_grad(set_to_none)
+        for group in (x for x in self.param_groups if not added.keys().isdisjoint(x["params"])):
+            group.update(as_group({p: x for p, x in entries_of(group).items() if p not in added}))
+        self.param_groups += map(binding.watch, groups)
+        frozen = {p: entry.name for p, entry in added.items() if not can_train(p)}
+        self._began_frozen = {
+            p: x for p, x in self._began_frozen.items() if p not in added
+        } | frozen
+        binding.waiting = binding.waiting.difference(added).union(frozen)
+        defaults.elements[:] = elements or defaults.elements
 
     def step(  # type: ignore[override]
         self, closure: Callable[[], Any] | None = None, *, skip: bool | Tensor = False
@@ -205,9 +215,7 @@ class BlockOptimizer(_torch.Optimizer):
         if self._owners:
             self._owners.check(self._names)
         found_inf, grad_scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
-        # `GradScaler.unscale_` has passed over a parameter that was not yet in a group.
-        if found_inf is None or grad_scale is not None:
-            self._admit()
+        self._admit()
         self._consolidated = None
         with torch.no_grad():
             stepper = self._stepper()
@@ -216,7 +224,7 @@ class BlockOptimizer(_torch.Optimizer):
             if grad_scale is not None:
                 unscale(gradients, grad_scale)
             groups, keeping = self.param_groups, self._keeping
-            with keeping.around_a_step(groups) if keeping else nullcontext():
+            with keeping.around_a_step(stepper.state) if keeping else nullcontext():
                 stepper.step(gradients, [x["calls"] for x in groups], (skip, found_inf))
         for group in self.param_groups:
             dict.update(group, calls=group["calls"] + 1)  # it is no edit of the user's
@@ -266,9 +274,7 @@ class BlockOptimizer(_torch.Optimizer):
         saved["param_groups"] = groups = [*map(_with_plain_counters, saved["param_groups"])]
         if self._keeping:  # in a group, since torch.distributed.checkpoint drops our own key
             groups[0]["keep"] = self._keeping.saved(self._names())
-        counts = {"calls": groups[0]["calls"], "skipped": self.skipped_steps}
-        counts[SQUARED_RATES] = [group[SQUARED_RATES] for group in groups]
-        return saved | {"mlip_muon": {"format": FORMAT, **counts}}
+        return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a state of the same model and selection. Any other changes nothing, and raises."""
@@ -277,16 +283,14 @@ class BlockOptimizer(_torch.Optimizer):
         for hook in self._hooks_before_load():
             saved = hook(self, saved) or saved
         saved = upgraded(saved, self.param_groups)
-        places = loading.arranged(saved["param_groups"], self.param_groups, self._frozen, defaults)
-        groups, state, names, rates = [], {}, {}, []
-        for own, stored, place in zip(
-            self.param_groups, saved["param_groups"], places, strict=True
-        ):
-            group = {**own, **stored, **place}
+        owns, count = self._arranged_as(saved["param_groups"]), len(self.param_groups)
+        groups, state, rates = [], {}, []
+        for own, stored in zip(owns, saved["param_groups"], strict=True):
+            group = {**own, **stored, **as_group(entries_of(own))}
             group.pop("keep", None)
             if "e3nn_reshaping" in own:  # a checkpoint may have turned its keys into text
                 group["e3nn_reshaping"] = own["e3nn_reshaping"]
-            rule = defaults.rule_of(own, "a group")
+            rule = defaults.rule_of(group, "a saved group")
             for key, option in defaults.readable(rule).items():
                 if isinstance(group.get(key), Tensor):
                     group[key] = group[key].item()
@@ -295,12 +299,11 @@ class BlockOptimizer(_torch.Optimizer):
                     rates.append((own[key], group[key]))
                     group[key] = own[key]
             groups.append(group)
-            for p, fields, key in zip(
-                place["params"], place["plan"], stored["params"], strict=True
-            ):
-                if saved["state"].get(key):
-                    state[p], names[p] = saved["state"][key], fields[0]
-        new = binding.build(groups, state, "saved group")
+            # An older state lacks the last ones, which were frozen.
+            pairs = zip(group["params"], stored["params"], strict=False)
+            state |= {p: saved["state"][key] for p, key in pairs if saved["state"].get(key)}
+        waiting, names = self._began_frozen.keys() - state.keys(), self._names()
+        new = binding.build(groups, state, waiting, "saved group")
         for p, found in state.items():
             loading.check_tensors(names[p], found, new.state.get(p, {}))
         old = binding.stepper
@@ -311,15 +314,25 @@ class BlockOptimizer(_torch.Optimizer):
         self._keeping, self._consolidated = keeping, None
         if self._keep and keeping:  # so that its drift goes on from the same start
             self._keep.state = keeping.state
+        self.param_groups[:], binding.waiting = owns, waiting
         binding.bind(new, self.param_groups, groups, state)
         # An empty state is measured anew at the first step.
         self._take_state(is_stale=not state)
-        held = {p for group in groups for p in group["params"]}
-        self._frozen.waiting = [p for p in self._frozen.places if p not in held]
+        if len(groups) != count:
+            fit_schedulers(self, count)
         for tensor, value in rates:
             tensor.detach().fill_(value)
         for hook in self._hooks_after_load():
             hook(self)
+
+    def _arranged_as(self, stored: list[Group]) -> list[Group]:
+        """The groups that go on from the stored ones: its own, unless the routings differ."""
+        groups = self.param_groups
+        if not (why := loading.first_difference(stored, groups)):
+            return list(groups)
+        if all(group["routing"] == ROUTING for group in (*stored, *groups)):
+            raise loading.refusal(why)
+        return adopted(stored, groups, self._began_frozen)
 
     def _stored_keeping(self, saved: Mapping[str, Any], is_captured: bool) -> Keeping | None:
         """A state's own memory holds, since `remember` may since have seen the tuned weights."""
@@ -354,7 +367,8 @@ class BlockOptimizer(_torch.Optimizer):
             "_defaults": (self.rule.name, *self._defaults[1:4]),
             "_elements": self._defaults.elements,
             "_compile": self._binding.compile,
-            "_frozen": [*vars(self._frozen).values()],
+            "_began_frozen": self._began_frozen,
+            "_waiting": list(self._binding.waiting),
             **({"_keeping": (kept.state, kept.parameters)} if (kept := self._keeping) else {}),
         }
 
@@ -366,8 +380,8 @@ class BlockOptimizer(_torch.Optimizer):
         }
         elements = [*state.get("_elements", ())]
         self._defaults = Defaults(self.rule, matrix, *rest)._replace(elements=elements)
-        self._binding = Binding(self._defaults.subgroups, state["_compile"])
-        self._frozen, self._unplaced = Frozen(*state["_frozen"]), []
+        self._binding = Binding(self._defaults.checked, state["_compile"])
+        self._began_frozen, self._binding.waiting = state["_began_frozen"], set(state["_waiting"])
         self._keeping = Keeping(*state["_keeping"]) if "_keeping" in state else None
         groups = [self._binding.watch(group) for group in groups]
         tensors = defaultdict(dict, state["state"])

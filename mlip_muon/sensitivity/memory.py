@@ -90,15 +90,14 @@ def remember(
         structures: Those whose forces should stay; at least two. Without them it makes its own.
         elements: Symbols or atomic numbers for those. By default all that the model knows.
     """
-    routes = [x.whole or x for x in route(model)]
-    routes = [x for x in routes if x.parameter.is_floating_point() and x.parameter.numel()]
-    weights = [x.parameter for x in routes]
+    entries = {p: x for p, x in route(model).whole.items() if p.is_floating_point() and p.numel()}
+    weights = list(entries)
     if any(map(_torch.is_sharded, weights)):
         raise InputError(WHOLE_WEIGHTS)
-    if not any(x.parameter.requires_grad and x.entry.blocks for x in routes):
+    if not any(p.requires_grad and x.blocks for p, x in entries.items()):
         raise InputError("the model has no trainable matrix. Thaw those that you will fine-tune.")
     held, probed = _chosen(model, structures, elements)
-    factors = Factors(weights, [x.entry for x in routes])
+    factors = Factors(weights, list(entries.values()))
     generator = torch.Generator().manual_seed(0)
     with _undisturbed(model, thawed=weights):
         is_felt = [factors.add(probe(_answer(forces, x), weights, generator)) for x in probed]

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from mlip_muon.optim import SOAP, Auto, Muon
-from mlip_muon.optim.groups import split_groups
+from mlip_muon.optim.groups.split import split_groups
 from mlip_muon.optim.optimizer import BlockOptimizer
 from mlip_muon.optim.rules.soap import SOAPOptions
 from mlip_muon.optim.structure.routing import route
@@ -45,11 +45,11 @@ def make_optimizer(
     """MACE's groups, each split into its matrices and the rest, which keep its rate and decay."""
     groups, is_auto = [], own.matrix_rule == "auto"
     include = r"\.skip_tp\." if own.matrix_skip_tp and not is_auto else None  # Auto takes it anyway
-    routes = {x.parameter: x for x in route(model, include)}
+    routing = route(model, include)
     for group in options["params"]:
         # Both rules take the rate as it is, since stage two sets one rate for every group.
         shared = {"lr": options["lr"]} | {k: v for k, v in group.items() if k != "params"}
-        members = [routes[p] for p in group["params"] if p in routes]
+        members = [p for p in group["params"] if p in routing.linear]
         adam = shared | {"betas": options["betas"], "amsgrad": options["amsgrad"]}
         if own.matrix_rule == "soap":
             adam["anneal"] = SOAPOptions.anneal
@@ -57,7 +57,7 @@ def make_optimizer(
             is_fresh = group["name"] == "readouts" and not args.foundation_model_readout
             start = start_options(args.foundation_model is not None and not is_fresh)
             adam = shared = shared | {"lr_ratio": 1 / peak_rate(options)} | start
-        groups += split_groups(members, shared, adam)
+        groups += split_groups(routing, shared, adam, members)
     if is_auto:
         return Auto(groups, process_group="world" if own.share_optimizer else None)
     return RULES[own.matrix_rule](groups, lr=options["lr"])

@@ -42,7 +42,7 @@ def _optimizer(model: nn.Module, config: dict[str, Any], shares: bool) -> Auto:
     if not peak > 0:
         raise ValueError(f"the peak rate is {peak}. Give a positive one.")
     return Auto(
-        param_groups(model, *[{"lr": lr, "lr_ratio": 1 / peak}] * 2),
+        param_groups(model, lr=lr, lr_ratio=1 / peak),
         weight_decay=options.get("weight_decay", 0.0),
         process_group="world" if shares else None,
         **start_options(bool(config["continue"]["checkpoint"])),
@@ -67,13 +67,13 @@ def _restore(
     restore: Any, trainer: Any, weights: Any, optimizer: Any, scheduler: Any, strict: bool
 ) -> None:
     remedy = "To fine-tune, set reset_optimizer and reset_scheduler to True under continue."
-    rates = (scheduler or {}).get("base_lrs")
-    if rates and len(rates) != len(trainer.optimizer.param_groups):
-        raise LAUNCHER.refusal(f"the checkpoint's schedule is of another optimizer. {remedy}")
     try:
         restore(trainer, weights, optimizer, scheduler, strict)
     except ValueError as error:
         raise LAUNCHER.refusal(f"cannot continue this checkpoint. {error} {remedy}") from None
+    rates = (scheduler or {}).get("base_lrs")
+    if rates and len(rates) != len(trainer.optimizer.param_groups):
+        raise LAUNCHER.refusal(f"the checkpoint's schedule is of another optimizer. {remedy}")
     # A warm-up sets absolute rates, and the schedule or the optimizer may be of another input.
     if peak := getattr(trainer.scheduler, "base_max_lr", None):
         for group in trainer.optimizer.param_groups:

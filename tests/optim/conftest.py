@@ -36,7 +36,7 @@ def make(request):
 
     def make(params, **more):
         if cls is Auto and "momentum" in more:  # it is no argument, but schedulers set it
-            params = param_groups(params, *[{"momentum": more.pop("momentum")}] * 2)
+            params = param_groups(params, momentum=more.pop("momentum"))
         return cls(params, **({"weight_decay": 0.1} | options | more))
 
     make.is_auto = cls is Auto

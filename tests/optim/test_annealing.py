@@ -43,7 +43,9 @@ def test_steps_shrink_as_the_cube_root_of_the_rate_over_time(lr):
 @pytest.mark.parametrize("adam", [{"lr": 0.06}, {"anneal": 0}])
 def test_the_rest_can_keep_a_rate_of_its_own(adam, in_groups):
     model, other = zoo(torch.float64), zoo(torch.float64)
-    optimizer = SOAP(param_groups(model, adam=adam)) if in_groups else SOAP(model, adam=adam)
+    optimizer = (
+        SOAP(param_groups(model, adam=adam), 0.4) if in_groups else SOAP(model, 0.4, adam=adam)
+    )
     run(model, optimizer, range(5))
     plain = torch.optim.AdamW(other.parameters(), 0.06, (0.9, 0.99), weight_decay=0)
     run(other, plain, range(5))

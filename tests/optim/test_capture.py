@@ -5,7 +5,8 @@ import torch
 from torch.optim import lr_scheduler
 
 from mlip_muon import SOAP, Auto
-from tests.optim.capture import captured_step, write_gradients
+from mlip_muon.optim import _torch
+from tests.optim.capture import Tape, captured_step, write_gradients
 from tests.optim.reference import Count, run, through_a_file, weights, zoo
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -14,7 +15,9 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 @pytest.mark.parametrize("rate", [float, lambda x: torch.tensor(x, device=DEVICE)])
 def test_replays_follow_rate_momentum_and_decay_and_refresh(make, rate):
     models = [zoo(torch.float64).to(DEVICE) for _ in range(2)]
-    captured, eager = optimizers = [make(x, lr=rate(0.1), weight_decay=0.0) for x in models]
+    captured, eager = optimizers = [
+        make(x, lr=rate(0.1), weight_decay=0.0, compile=False) for x in models
+    ]
     schedulers = [lr_scheduler.ExponentialLR(x, 0.9) for x in optimizers]
     for model, optimizer, scheduler in zip(models, optimizers, schedulers, strict=True):
         run(model, optimizer, [0])
@@ -44,7 +47,10 @@ def test_a_replay_refreshes_only_when_that_is_due_and_an_older_torch_gets_the_sa
     found = []
     for has_conditions, expected in (True, [5, 10]), (False, [*range(5, 12)]):
         model = zoo(torch.float64)
-        run(model, optimizer := Auto(model), range(4))
+        run(model, optimizer := Auto(model, compile=False), range(4))
+        for group in optimizer.param_groups:  # past the first steps, which all refresh
+            group["steps"] = 54
+        optimizer.step(skip=True)
         replay, refreshed = captured_step(optimizer, has_conditions), []
         for step in range(5, 12):
             write_gradients(model, step)
@@ -56,9 +62,28 @@ def test_a_replay_refreshes_only_when_that_is_due_and_an_older_torch_gets_the_sa
     torch.testing.assert_close(*found, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("cuda", "allocator", "expected"),
+    [
+        ("12.4", "native", True),
+        ("12.10", "native", True),
+        ("13.0", "native", True),
+        ("12.1", "native", False),
+        ("11.8", "native", False),
+        (None, "native", False),  # ROCm
+        ("12.8", "cudaMallocAsync", False),
+    ],
+)
+def test_conditional_nodes_are_used_only_where_they_work(cuda, allocator, expected, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Tape)
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: allocator)
+    assert _torch.has_conditional_nodes() == expected
+
+
 def test_replays_follow_a_loaded_state(make):
     model, other = (zoo(torch.float64).to(DEVICE) for _ in range(2))
-    captured, eager = make(model), make(other, lr=0.03)
+    captured, eager = make(model, compile=False), make(other, lr=0.05, compile=False)
     run(model, captured, [9])
     replay = captured_step(captured)
     run(other, eager, range(5))

@@ -1,4 +1,4 @@
-"""The state without our own key, as `torch.distributed.checkpoint` passes it on."""
+"""The state as `torch.distributed.checkpoint` passes it on."""
 
 import pytest
 import torch
@@ -11,13 +11,15 @@ from torch.distributed.checkpoint.state_dict import (
 
 from mlip_muon import Muon
 from tests.optim.reference import assert_same, run, snapshot, through_a_file, zoo
+from tests.optim.test_edits import FROZEN, frozen
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 
-@pytest.mark.parametrize("flat", [False, True])
-def test_it_continues_bit_for_bit(make, flat, tmp_path):
-    model, other, options = zoo(), zoo(), StateDictOptions(flatten_optimizer_state_dict=flat)
+@pytest.mark.parametrize(("flat", "names"), [(False, []), (True, []), (False, FROZEN[1])])
+def test_it_continues_bit_for_bit(make, flat, names, tmp_path):
+    model, other = (frozen(names, torch.float32) for _ in range(2))
+    options = StateDictOptions(flatten_optimizer_state_dict=flat)
     optimizer, resumed = make(model), make(other, lr=0.7)
     run(model, optimizer, range(4))
     optimizer.step(skip=True)
@@ -52,7 +54,7 @@ def test_stored_groups_hold_plain_values_and_their_versions(make):
     run(model, optimizer, range(2))
     for key, words in ("format", "newer release"), ("routing", "newer release"):
         saved = through_a_file(optimizer.state_dict())
-        del saved["mlip_muon"]
+        assert saved.keys() == {"state", "param_groups"}
         values = [x for group in saved["param_groups"] for x in group.values()]
         assert not any(isinstance(x, torch.Tensor) for x in values)
         saved["param_groups"][0][key] += 1

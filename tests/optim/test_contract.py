@@ -256,7 +256,7 @@ def test_foreign_newer_and_damaged_states_are_refused(make):
     state["state"][0][make.momentum] = torch.zeros(1)
     with pytest.raises(ValueError, match=rf"linear\.weight needs {make.momentum}"):
         optimizer.load_state_dict(state)
-    state["mlip_muon"]["format"] += 1
+    state["param_groups"][0]["format"] += 1
     with pytest.raises(ValueError, match="Upgrade"):
         optimizer.load_state_dict(state)
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 
-from mlip_muon import SOAP, Muon, param_groups
+from mlip_muon import SOAP, Auto, Muon, param_groups
 from tests.optim.reference import (
     assert_same,
     run,
@@ -34,7 +34,7 @@ def train(model, optimizer, seeds, scheduler=None):
             scheduler.step()
 
 
-# All but the first leave no group for some of what is frozen.
+# All but the first freeze a whole group.
 FROZEN = [["dense"], ["embedding", "skip", "readout"], list(zoo().keys() - {"radial"})]
 
 
@@ -125,6 +125,26 @@ def test_a_group_that_is_all_frozen_trains_later_at_its_own_rate(make, given):
     assert_same(snapshot(*resumed)[1], snapshot(*late)[1])
 
 
+@pytest.mark.parametrize("names", FROZEN, ids=["one", "kind", "most"])
+def test_frozen_parameters_sit_in_their_groups_and_cost_nothing(make, names):
+    model, other = frozen(names), zoo(torch.float64)
+    optimizer, before = make(model), weights(model)
+    plans = [[group["plan"] for group in x.param_groups] for x in (optimizer, make(other))]
+    assert plans[0] == plans[1]
+    run(model, optimizer, [0])  # it gives them gradients too
+    for name, p in model.named_parameters():
+        assert (p in optimizer._stepper().state) == p.requires_grad != p.equal(before[name])
+
+
+def test_an_option_for_every_group_is_given_once():
+    groups = Auto(
+        param_groups(zoo(), adam={"refresh": 3}, refresh=7, weight_decay=0.1)
+    ).param_groups
+    assert [(x["refresh"], x["weight_decay"]) for x in groups] == [(7, 0.1), (3, 0.1), (3, 0)]
+    with pytest.raises(ValueError, match="'exclud' is not an option"):
+        Auto(param_groups(zoo(), exclud="skip"))
+
+
 def test_a_selection_holds_for_what_is_unfrozen_later():
     model = frozen(["skip", "dense"])
     optimizer = Muon(param_groups(model, include="skip|embedding", exclude="dense|linear"))
@@ -135,7 +155,7 @@ def test_a_selection_holds_for_what_is_unfrozen_later():
 def test_our_groups_serve_another_optimizer_and_its_checkpoints():
     optimizer = torch.optim.AdamW(param_groups(frozen(["dense"]))[1:])
     optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
-    assert [len(group["params"]) for group in optimizer.param_groups] == [3, 4]
+    assert [len(group["params"]) for group in optimizer.param_groups] == [3, 5]
 
 
 def test_a_frozen_parameter_is_checked_only_once_it_trains():
@@ -270,7 +290,8 @@ def test_a_dropped_optimizer_frees_its_state_at_once(make):
 def test_the_arguments_are_the_options():
     for cls in Muon, SOAP:
         defaults = {key: x.default for key, x in inspect.signature(cls).parameters.items()}
-        assert cls.rule.options_type.defaults().items() <= defaults.items()
+        sized = dict.fromkeys(defaults.keys() & {"lr", "anneal"})  # by the weights, unless given
+        assert (cls.rule.options_type.defaults() | sized).items() <= defaults.items()
     arguments = inspect.signature(SOAP).parameters
     assert list(arguments)[:3] == ["params", "lr", "anneal"] and arguments["power"].default == 0.65
     assert "max_side: The longest side" in SOAP.__doc__

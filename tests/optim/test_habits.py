@@ -69,7 +69,7 @@ def test_a_warm_up_is_not_nor_is_a_trainers_own_rate(warm_up):
     with warnings.catch_warnings(action="error"):
         warm_up(optimizer := Auto(model := zoo()))
         run(model, optimizer, [0])
-        run(model, Auto(param_groups(model, *[{"lr_ratio": 1e3}] * 2), 1e-3), [0])
+        run(model, Auto(param_groups(model, lr_ratio=1e3), 1e-3), [0])
 
 
 def test_bare_parameters_draw_a_warning_by_their_share():

@@ -21,7 +21,7 @@ def changes(names, absent=(), masked=(), count=20, **options):
     """Of the embedding and of the shifts, in a step after one in which all but `masked` were."""
     model = zoo(torch.float64, count)
     model.elements, model["shifts"] = names, nn.Embedding(count, 1).double()
-    optimizer = Auto(param_groups(model, options, options))
+    optimizer = Auto(param_groups(model, **options))
     for seed, rows in enumerate([masked, [*masked, *absent], [*masked, *absent]]):
         start = weights(model)
         set_gradients(model, seed)

@@ -10,7 +10,7 @@ from e3nn import nn as e3nn_nn
 from e3nn import o3
 from torch import nn
 
-from mlip_muon import Muon, make_plan, optim, param_groups
+from mlip_muon import SOAP, Auto, Muon, make_plan, optim, param_groups
 from mlip_muon.nn import EdgeMLP, IrrepsLinear
 from mlip_muon.optim import Block, Layout, register_layout
 from mlip_muon.optim.structure.layouts import registry
@@ -104,6 +104,16 @@ def test_the_plan_says_why():
     assert plan.shares()["muon"] == pytest.approx(293 / 439)
     assert "6x9, 4x3" in str(plan) and "muon 66.7%" in str(plan)
     assert Muon(zoo()).plan["linear.weight"] == plan["linear.weight"]
+
+
+@pytest.mark.parametrize(("rule", "cls"), [("auto", Auto), ("muon", Muon), ("soap", SOAP)])
+def test_make_plan_gives_each_optimizers_plan(rule, cls):
+    model = zoo()
+    assert set(make_plan(model, rule=rule)) == set(cls(model).plan)
+    found = make_plan(model, rule=rule, exclude="dense")
+    assert set(found) == set(cls(param_groups(model, exclude="dense")).plan)
+    with pytest.raises(ValueError, match="one of muon, soap, auto"):
+        make_plan(model, rule="adam")
 
 
 def test_wrappers_give_the_same_plan(tmp_path):

@@ -25,7 +25,15 @@ from mlip_muon.sensitivity.memory import Memory
 from mlip_muon.sensitivity.structures import made_up
 from tests.conftest import ROOT
 from tests.optim.capture import captured_step, write_gradients
-from tests.optim.reference import assert_same, run, set_gradients, snapshot, through_a_file, weights
+from tests.optim.reference import (
+    assert_like_change,
+    assert_same,
+    run,
+    set_gradients,
+    snapshot,
+    through_a_file,
+    weights,
+)
 from tests.sensitivity.pairs import ELEMENTS, Pairs, dimers, moved
 from tests.sensitivity.trajectory import trajectory
 
@@ -182,7 +190,7 @@ def test_states_without_keep_or_with_a_newer_one():
 
 
 def test_a_captured_step_keeps_too():
-    (model, captured), (other, eager) = (kept(Pairs().double()) for _ in range(2))
+    (model, captured), (other, eager) = (kept(Pairs().double(), compile=False) for _ in range(2))
     for pair in (model, captured), (other, eager):
         run(*pair, [0])
     replay = captured_step(captured)
@@ -229,7 +237,7 @@ def test_a_file_gives_the_same_memory_and_a_bad_one_is_refused(tmp_path):
             Memory.load(path, other, other)
 
 
-def test_the_stored_examples_go_on_as_they_did():
+def test_the_stored_examples_open_whole_and_take_a_like_step():
     saved, model = torch.load(STORED / "run.pt", weights_only=True), Pairs(4)
     model.load_state_dict(saved["model"])
     assert Memory.load(STORED / "keep.safetensors", model, model).drift() == pytest.approx(
@@ -237,8 +245,11 @@ def test_the_stored_examples_go_on_as_they_did():
     )
     optimizer = Auto(model, pretrained=True)
     optimizer.load_state_dict(saved["optimizer"])
+    found, stored = optimizer.state_dict(), saved["optimizer"]
+    assert_same(*(x["param_groups"][0]["keep"]["directions"] for x in (found, stored)))
+    assert found["state"].keys() == stored["state"].keys()
     run(model, optimizer, [2])
-    torch.testing.assert_close(weights(model), saved["next"], atol=1e-5, rtol=0)
+    assert_like_change(saved["model"], weights(model), saved["next"])
 
 
 def test_the_method_is_the_one_that_the_benchmark_recorded():

@@ -44,14 +44,18 @@ def test_the_launcher_keeps_groups_freezing_stage_two_and_restart(in_mace, tmp_p
         return torch.load(path, weights_only=True)["optimizer"]
 
     launch(2, "--matrix_rule", "muon")
-    groups, calls = latest()["param_groups"], latest()["mlip_muon"]["calls"]
+    groups, state = latest()["param_groups"], latest()["state"]
     kinds = {(group["name"], group["rule"]) for group in groups}
     assert {("interactions_decay", "muon"), ("products", "muon"), ("products", "adamw")} <= kinds
-    assert "embedding" not in {name for name, _ in kinds}
+    frozen = {key for x in groups if x["name"] == "embedding" for key in x["params"]}
+    assert frozen and frozen.isdisjoint(state)
     assert [group["lr"] for group in groups] == pytest.approx([0.002] * len(groups))
 
     done = launch(3)  # it goes on with Muon, unasked
-    assert "Loading checkpoint" in done and latest()["mlip_muon"]["calls"] >= calls + 2
+    assert (
+        "Loading checkpoint" in done
+        and latest()["param_groups"][0]["calls"] >= groups[0]["calls"] + 2
+    )
 
     assert "skip_tp.weight was under adamw" in launch(4, "--matrix_skip_tp", status=2)
     assert "Leave out --matrix_rule" in launch(4, "--matrix_rule", "auto", status=2)

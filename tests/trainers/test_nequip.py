@@ -132,8 +132,8 @@ def test_train_stop_resume_and_package(tmp_path, name):
     assert printed.count("Share of the weights") == 1
     printed += train("second", 2, "+ckpt_path=first/last.ckpt", *keep)
     first, second = (checkpoint(tmp_path / x)["optimizer_states"][0] for x in ("first", "second"))
-    assert [x["mlip_muon"]["calls"] for x in (first, second)] == [2, 4]
-    assert second["mlip_muon"]["skipped"] == 0
+    assert [x["param_groups"][0]["calls"] for x in (first, second)] == [2, 4]
+    assert second["param_groups"][0]["skipped"] == 0
     if keep:  # the second run goes on from the first one's memory
         early, late = drifts(printed)
         assert 0 < early < late
@@ -161,7 +161,7 @@ def test_an_existing_configuration_needs_two_new_names(tmp_path, shared):
     (tmp_path / "config.yaml").write_text(text)
     ase.io.write(tmp_path / "frames.xyz", molecule_frames(10))
     command("nequip-train", "-cp", tmp_path, "-cn", "config", "hydra.run.dir=out", cwd=tmp_path)
-    assert checkpoint(tmp_path / "out")["optimizer_states"][0]["mlip_muon"]["calls"] == 2
+    assert checkpoint(tmp_path / "out")["optimizer_states"][0]["param_groups"][0]["calls"] == 2
 
 
 def test_a_configuration_without_param_groups_is_told_the_missing_lines(tmp_path):

@@ -10,12 +10,12 @@ from mlip_muon.optim.engine.consolidation import whole_state
 from mlip_muon.optim.engine.schedule import COUNTERS, SQUARED_RATES
 from mlip_muon.optim.engine.sharing import SharedStepper
 from mlip_muon.optim.engine.sizes import RateCheck
-from mlip_muon.optim.engine.stepper import Stepper, Subgroup, is_capturing
+from mlip_muon.optim.engine.stepper import CheckedGroup, Stepper, is_capturing
 from mlip_muon.optim.engine.watched import Watched, WatchedState
 
 Group = dict[str, Any]
 State = Mapping[Tensor, Mapping[str, Any]]
-STRUCTURE = (None, "params", "plan", "rule", "use_muon", "guests", *COUNTERS)  # as stored
+STRUCTURE = (None, "params", "plan", "rule", "use_muon", *COUNTERS)  # as stored
 RECAPTURE = "To change it, take a step that is not captured, make the change, and capture again."
 
 
@@ -26,27 +26,31 @@ class Binding:
     engine is built anew from what the groups and the state then hold.
 
     Args:
-        subgroups: Checks the groups, which its second argument names, and splits them.
+        check: Takes a group, its name for a message, and the parameters to leave out.
+
+    Attributes:
+        waiting: Frozen and lazy parameters that have never trained. They cost no memory or work.
     """
 
     def __init__(
         self,
-        subgroups: Callable[[list[Group], str], list[Subgroup]],
+        check: Callable[[Group, str, set[Tensor]], CheckedGroup],
         compile: bool | None,
         process_group: Any = None,
     ) -> None:
-        self.subgroups, self.compile, self.process_group = subgroups, compile, process_group
+        self.check, self.compile, self.process_group = check, compile, process_group
         self.stepper: Stepper | None = None
         self.state: Any = None
         self.rate_check, self.is_stale = RateCheck(), False
         self._groups: list[Group] = []
         self._places: Any = None
         self.stateless: list[Tensor] = []
+        self.waiting: set[Tensor] = set()
 
     def current(self, groups: list[Group], state: State) -> Stepper:
         """`self.state` is the optimizer's state from now on. `groups` is changed in place."""
-        is_same = state is self.state and _places(groups) == self._places
-        if self.stepper is None or self.is_stale or not is_same:
+        has_moved = _places(groups, self.waiting) != self._places
+        if self.stepper is None or self.is_stale or has_moved or state is not self.state:
             if is_capturing():
                 raise RuntimeError(
                     "Before it is captured, the optimizer must take a step with the same "
@@ -56,16 +60,19 @@ class Binding:
             had_state = self.stepper and len(self.stateless) < len(self.stepper.state)
             is_cleared = had_state and not any(state.values())
             given = [{**group, **afresh} for group in groups] if is_cleared else groups
-            if self.process_group and any(state.values()) and _places(groups) != self._places:
+            if self.process_group and any(state.values()) and has_moved:
                 state = whole_state(groups, state, self.process_group)  # tiles may change hands
-            self.bind(self.build(given, state), groups, given, state)
+            self.bind(self.build(given, state, self.waiting), groups, given, state)
         assert self.stepper
         return self.stepper
 
     @torch.no_grad()
-    def build(self, groups: list[Group], state: State, where: str = "group") -> Stepper:
+    def build(
+        self, groups: list[Group], state: State, waiting: set[Tensor], where: str = "group"
+    ) -> Stepper:
         """Check the groups, and start an engine from them. It changes nothing."""
-        given = self.subgroups(groups, where), groups, self.compile
+        checked = [self.check(x, f"{where} {k}", waiting) for k, x in enumerate(groups)]
+        given = checked, groups, self.compile
         stepper = (
             SharedStepper(*given, self.process_group) if self.process_group else Stepper(*given)
         )
@@ -89,7 +96,8 @@ class Binding:
         self.state, self.stateless = WatchedState((), self._state_is_edited), [*self.stepper.state]
         self.publish(lambda p: bool(state.get(p)))
         self.rate_check.measure(self.stepper)
-        self._groups, self._places, self.is_stale = list(groups), _places(groups), False
+        self._groups, self._places = list(groups), _places(groups, self.waiting)
+        self.is_stale = False
 
     def watch(self, group: Group) -> Group:
         is_ours = isinstance(group, Watched) and group.listener() == self._group_is_edited
@@ -110,12 +118,10 @@ class Binding:
         index = next((k for k, known in enumerate(self._groups) if known is group), None)
         if stepper is None or index is None:
             return
-        option, where = stepper.subgroups[index].options.get(key), f"group {index}"
+        option, where = stepper.checked[index].options.get(key), f"group {index}"
         if option is None:
             self.is_stale |= key in STRUCTURE
             return
-        rows = [k for k, x in enumerate(stepper.subgroups) if x.group == index]
-        rows = rows if key == "lr" else [index]
         try:
             option.check(key, value, where, read=False)
         except ValueError:
@@ -123,9 +129,8 @@ class Binding:
                 raise
             self.is_stale = True  # the next step reports it, unless it is corrected first
             return
-        if all(stepper.can_follow(row, key, value) for row in rows):
-            for row in rows:
-                stepper.follow(row, key, value)
+        if stepper.can_follow(index, key, value):
+            stepper.follow(index, key, value)
         elif not stepper.is_captured:
             self.is_stale = True
         elif isinstance(value, Tensor) or isinstance(old := group.get(key), Tensor) or old != value:
@@ -133,5 +138,6 @@ class Binding:
             raise RuntimeError(f"A captured step cannot follow {key} of {where}. {hint}{RECAPTURE}")
 
 
-def _places(groups: list[Group]) -> Any:
-    return [(id(group), [(id(p), p.device, p.dtype) for p in group["params"]]) for group in groups]
+def _places(groups: list[Group], waiting: set[Tensor]) -> Any:
+    places = [(id(x), [(id(p), p.device, p.dtype) for p in x["params"]]) for x in groups]
+    return places, len(waiting)

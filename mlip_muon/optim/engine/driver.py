@@ -1,4 +1,4 @@
-"""Run any rule on the parameters of one subgroup that share a device and a dtype."""
+"""Run any rule on the parameters of one group that share a device and a dtype."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -29,11 +29,11 @@ class Driver:
     def __init__(
         self,
         rule: type[Rule[Any]],
-        members: Sequence[tuple[Tensor, Entry]],
+        entries: Mapping[Tensor, Entry],
         values: Mapping[str, Any],
         scheduled: Sequence[str],
     ) -> None:
-        self.params, self.entries = [p for p, _ in members], [entry for _, entry in members]
+        self.params, self.entries = list(entries), list(entries.values())
         self._row = self.params[0].new_zeros(len(scheduled))
         self._now = dict(zip(scheduled, self._row, strict=True))
         self.step = Step(*(self._now[key] for key in ("steps", "taken", "rate", "rate_in_use")))

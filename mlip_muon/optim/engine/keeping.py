@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, runtime_checkable
 
@@ -75,11 +75,10 @@ class Keeping:
         mine, theirs = self.state, other.state
         return mine["layout"] == theirs["layout"] and mine["directions"].equal(theirs["directions"])
 
-    def around_a_step(self, groups: Sequence[Mapping[str, Any]]) -> AbstractContextManager[None]:
-        """Frozen parameters are in no group, and cost nothing until they are thawed."""
-        key = [[len(x["params"]), *((p.device, p.dtype) for p in x["params"][:1])] for x in groups]
-        if key != self._made_for:
-            held, found = {p for group in groups for p in group["params"]}, unpacked(self.state)
-            members = {p: found[name] for name, p in self.parameters.items() if p in held}
-            self._projection, self._made_for = Projection(members), key
+    def around_a_step(self, trained: Container[Tensor]) -> AbstractContextManager[None]:
+        """`trained` is the same object until the parameters, their device or their dtype change."""
+        if trained is not self._made_for:
+            found = unpacked(self.state)
+            members = {p: found[name] for name, p in self.parameters.items() if p in trained}
+            self._projection, self._made_for = Projection(members), trained
         return self._projection.around_a_step()

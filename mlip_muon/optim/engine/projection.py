@@ -4,7 +4,7 @@ It acts on the change that the step has made, so it knows nothing of the rule.
 """
 
 import json
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from math import prod
@@ -16,9 +16,11 @@ from torch.nn.functional import pad
 
 from mlip_muon.errors import InputError
 from mlip_muon.optim import _torch
-from mlip_muon.optim.engine.clustering import cluster, costs_on
+from mlip_muon.optim.engine.buckets import Buckets
+from mlip_muon.optim.engine.flat import Flat
+from mlip_muon.optim.rules.eigenbasis import rotate, rotate_back
 from mlip_muon.optim.structure.blocks import Block, Matrix
-from mlip_muon.optim.structure.parameters import flatten, parameter_shapes, unflatten
+from mlip_muon.optim.structure.parameters import flatten, unflatten
 
 FORMAT = 1  # of a memory
 
@@ -56,7 +58,7 @@ def unpacked(state: Mapping[str, Any]) -> dict[str, Remembered]:
     for name, (shape, tiles) in json.loads(state["layout"]).items():
         found[name] = Remembered(tuple(shape), [])
         for (elements, rows, cols), pieces in tiles:
-            blocks = tuple(Block(offset, *map(tuple, rest)) for offset, *rest in pieces)  # type: ignore[arg-type]
+            blocks = tuple(map(Block.from_plain, pieces))
             shapes = [(rows, rows), (cols, cols), *[(elements, rows, cols)] * 2, ()]
             stop = start + sum(map(prod, shapes))
             tensors = unflatten(state["directions"][start:stop], shapes)
@@ -77,92 +79,61 @@ def check_shapes(found: Mapping[str, Remembered], named: Mapping[str, Tensor], w
 
 
 class _Batch(NamedTuple):
-    """Tiles, padded with zeros. With the elements between the sides, a rotation is one product."""
+    """The `Directions` of a bucket's tiles, short side first, and padded with zeros."""
 
-    places: Tensor  # [count, rows, elements, cols] into the vector of all weights
     left: Tensor  # [count, rows, rows]
     right: Tensor  # [count, cols, cols]
-    sensitivities: Tensor  # [count, rows, elements, cols]
-    origin: Tensor  # [count, rows, elements, cols]
+    sensitivities: Tensor  # [count, elements, rows, cols]
+    origin: Tensor  # [count, elements, rows, cols]
     radius: Tensor  # [count, 1, 1, 1]
 
-    def gather(self, weights: Tensor) -> Tensor:
-        return weights.index_select(0, self.places.view(-1)).view_as(self.places)
-
-    def kept(self, before: Tensor, after: Tensor) -> Tensor:
-        """The weights that take the place of `after`."""
-        start, shape = self.gather(before), self.places.shape
-        x = self.gather(after).sub_(start)
-        pull = start - self.origin
+    def kept(self, start: Tensor, step: Tensor) -> Tensor:
+        """The step that takes the place of this one. Both batches are overwritten."""
+        pull, bases = start.sub_(self.origin), (self.left, self.right)
         # The step's own length sets the pull, so a skipped step or an absent element has none.
-        k = _lengths(x) / self.radius * (_lengths(pull) / self.radius).square()
+        length, distance = (torch.linalg.matrix_norm(x, keepdim=True) for x in (step, pull))
+        k = length.div_(self.radius).mul_(distance.div_(self.radius).square_())
         # (X + aD) / (1 + c r) - aD with a = k / c is the formula, and takes one rotation.
         pull.mul_(k.clamp(max=1))
         damping = torch.addcmul(torch.ones_like(k), self.sensitivities, k.clamp(min=1))
-        x = torch.bmm(self.left.mT, x.add_(pull).flatten(2)).view(shape)
-        x = torch.bmm(x.flatten(1, 2), self.right).view(shape).div_(damping)
-        x = torch.bmm(self.left, x.flatten(2)).view(shape)
-        return torch.bmm(x.flatten(1, 2), self.right.mT).view(shape).sub_(pull).add_(start)
+        x = rotate(step.add_(pull).transpose(1, 2).contiguous(), *bases)
+        return rotate_back(x.div_(damping.transpose(1, 2)), *bases).transpose(1, 2).sub_(pull)
 
 
-def _lengths(x: Tensor) -> Tensor:
-    """Of each element's matrix. Axes that lie apart reduce slowly."""
-    of_rows = torch.linalg.vector_norm(x, dim=3, keepdim=True)
-    return torch.linalg.vector_norm(of_rows, dim=1, keepdim=True)
-
-
-def _short_side_first(x: Directions, offset: int, spare: int) -> _Batch:
-    """One tile, without the axis of the count."""
-    index = x.tile.positions()
-    index = torch.where(index < 0, spare, index + offset)
-    is_wide = len(x.left) <= len(x.right)
-    order, sides = ((1, 0, 2), (x.left, x.right)) if is_wide else ((2, 0, 1), (x.right, x.left))
-    index, sensitivities, origin = (y.permute(order) for y in (index, x.sensitivities, x.origin))
-    return _Batch(index, *sides, sensitivities, origin, x.radius.view(1, 1, 1))
-
-
-def _stacked(tiles: Sequence[_Batch], spare: int, like: Tensor) -> _Batch:
-    rows, cols = (max(x.places.shape[axis] for x in tiles) for axis in (0, 2))
+def _stacked(tiles: Sequence[Directions], rows: int, cols: int, like: Tensor) -> _Batch:
     padded = []
-    for index, left, right, sensitivities, origin, radius in tiles:
+    for _, left, right, *entries, radius in tiles:
+        if len(left) > len(right):
+            left, right, entries = right, left, [x.mT for x in entries]
         down, across = rows - len(left), cols - len(right)
-        margins = (0, across, 0, 0, 0, down)
         sides = pad(left, (0, down, 0, down)), pad(right, (0, across, 0, across))
-        entries = pad(sensitivities, margins), pad(origin, margins)
-        padded.append((pad(index, margins, value=spare), *sides, *entries, radius))
-    index, *rest = (torch.stack(x).contiguous() for x in zip(*padded, strict=True))
-    return _Batch(index.to(like.device), *(x.to(like) for x in rest))
+        entries = [pad(x, (0, across, 0, down)) for x in entries]
+        padded.append((*sides, *entries, radius.view(1, 1, 1)))
+    return _Batch(*(torch.stack(x).to(like).contiguous() for x in zip(*padded, strict=True)))
 
 
 class _Part:
     """The parameters of one dtype on one device."""
 
     def __init__(self, members: Mapping[Tensor, Remembered]) -> None:
-        self.weights = list(members)
-        like, spare = self.weights[0], sum(p.numel() for p in members)
-        self.zero = like.new_zeros(1)  # at `spare`, for the padding
-        by_size, offset = defaultdict(list), 0
-        for p, (_, directions) in members.items():
-            for tile in (_short_side_first(x, offset, spare) for x in directions):
-                rows, elements, cols = tile.places.shape
-                by_size[rows, cols, elements].append(tile)
-            offset += p.numel()
-        counts = Counter[tuple[int, ...]]({size: len(x) for size, x in by_size.items()})
+        self.weights, found = list(members), [x.directions for x in members.values()]
+        flat = Flat([x.shape for x in members.values()], [[x.tile for x in its] for its in found])
+        self.before, self.after = self.weights[0].new_zeros(2, flat.size)
+        self.befores, self.afters = flat.views(self.before), flat.views(self.after)
+        self.buckets = Buckets(flat, self.before.device, lambda size: None, by_element=True)
         self.batches = [
-            _stacked([x for size in sizes for x in by_size[size]], spare, like)  # type: ignore[index]
-            for sizes in cluster(counts, costs_on(like.device), lambda size: size[2])
+            _stacked([found[x.parameter][x.order] for x in its], rows, cols, self.before)
+            for (*_, rows, cols), _, its in self.buckets.buckets
         ]
-        index = flatten(x.places for x in self.batches)
-        self.back = index.argsort()[:spare]  # each entry is in one place, and the padding is last
 
-    def read(self) -> Tensor:
-        return flatten([*self.weights, self.zero])
-
-    def project(self, before: Tensor) -> None:
-        after = self.read()
-        with _torch.full_precision(before.device):
-            kept = flatten(x.kept(before, after) for x in self.batches).index_select(0, self.back)
-        _torch.copy_all(self.weights, unflatten(kept, parameter_shapes(self.weights)))
+    def project(self) -> None:
+        _torch.copy_all(self.afters, self.weights)
+        starts, steps = map(self.buckets.gather, (self.before, self.after.sub_(self.before)))
+        with _torch.full_precision(self.before.device):
+            kept = [*map(_Batch.kept, self.batches, starts, steps)]
+        self.buckets.scatter(kept, None, self.after)
+        self.after.add_(self.before)
+        _torch.copy_all(self.weights, self.afters)
 
 
 class Projection:
@@ -175,7 +146,8 @@ class Projection:
     @contextmanager
     def around_a_step(self) -> Iterator[None]:
         """Under `no_grad`. An element that the step leaves alone keeps its bits."""
-        befores = [part.read() for part in self.parts]
+        for part in self.parts:
+            _torch.copy_all(part.befores, part.weights)
         yield
-        for part, before in zip(self.parts, befores, strict=True):
-            part.project(before)
+        for part in self.parts:
+            part.project()

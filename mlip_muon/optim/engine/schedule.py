@@ -19,12 +19,11 @@ def next_rate(group: Mapping[str, Any]) -> float:
 
 
 class Schedule:
-    """A row for each subgroup. The first rows are the groups' own.
+    """A row for each group.
 
     Args:
         rows: The scheduled options, as numbers or as scalar tensors that others write.
         groups: With their counters so far.
-        owners: The group of each row.
 
     Attributes:
         rows: For each, the values of `names` in the current step.
@@ -35,7 +34,6 @@ class Schedule:
         self,
         rows: Sequence[Mapping[str, Any]],
         groups: Sequence[Mapping[str, Any]],
-        owners: Sequence[int],
         device: torch.device,
     ) -> None:
         # In float32, the squares of a long run would vanish beside their sum. MPS has no more.
@@ -51,18 +49,15 @@ class Schedule:
 
         # A small step is bound by its number of calls, so all views are made here.
         self._table = self._settings.new_zeros(len(self.names), len(rows))
-        self._counters, self._masked, _ = self._table.split([len(COUNTERS), len(options) + 1, 2])
+        self._masked = self._table[len(COUNTERS) : -2]
         self.lines = dict(zip(self.names, self._table, strict=True))
         self._counts, self._outcome = self._table[:2], self._table[-3:-1]  # taken, and refused
         self._ones, self.rows = self._settings.unbind()[-1], self._table.unbind(1)
-        self.counters = [dict(zip(COUNTERS, x, strict=False)) for x in self.rows[: len(groups)]]
+        self.counters = [dict(zip(COUNTERS, x, strict=False)) for x in self.rows]
         for own, group in zip(self.counters, groups, strict=True):
             for key, cell in own.items():
                 (cell.copy_ if isinstance(group[key], Tensor) else cell.fill_)(group[key])
         self._anneals = any("anneal" in row for row in rows)
-        self._owners = (
-            torch.tensor(owners, device="cpu").to(device) if rows[len(groups) :] else None
-        )
 
     def continue_from(self, other: "Schedule") -> None:
         self._settings.copy_(other._settings)
@@ -87,8 +82,6 @@ class Schedule:
     def begin(self, ok: Tensor) -> None:
         """Fill in `rows`. In a skipped step, the options and the rate are 0."""
         line = self.lines
-        if self._owners is not None:
-            self._counters.copy_(self._counters.index_select(1, self._owners))
         torch.mul(self._settings, ok, out=self._masked)
         torch.sub(self._ones, line["taken"], out=line["refused"])
         if self._anneals:

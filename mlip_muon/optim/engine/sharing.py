@@ -15,14 +15,14 @@ from mlip_muon.optim.engine.blocks import TILES
 from mlip_muon.optim.engine.driver import Gradients, present
 from mlip_muon.optim.engine.exchange import Exchange, Holding, Replicated, Sharded
 from mlip_muon.optim.engine.parts import parts_of, state_shapes, state_size
-from mlip_muon.optim.engine.stepper import Stepper, Subgroup, checked_gradients
+from mlip_muon.optim.engine.stepper import CheckedGroup, Stepper, checked_gradients
 from mlip_muon.optim.rules.rule import Rule
 from mlip_muon.optim.structure.blocks import Block, Matrix
 from mlip_muon.optim.structure.plan import Entry
 
 
 class Member(NamedTuple):
-    row: int  # of its subgroup
+    row: int  # of its group
     parameter: Tensor
     entry: Entry
     parts: list[Matrix]
@@ -61,10 +61,10 @@ def partition(costs: Sequence[int], processes: int) -> list[int]:
     return owners
 
 
-def _members(subgroups: Sequence[Subgroup]) -> Iterator[Member]:
-    for row, (_, rule, values, members, _) in enumerate(subgroups):
+def _members(checked: Sequence[CheckedGroup]) -> Iterator[Member]:
+    for row, (rule, values, entries, _) in enumerate(checked):
         options = rule.options_type.read(values)
-        for p, entry in members:
+        for p, entry in entries.items():
             parts = parts_of(entry, its_rule := rule.for_blocks(bool(entry.blocks)), options)
             shapes = state_shapes(its_rule, options)
             yield Member(row, p, entry, parts, [state_size(part, shapes) for part in parts])
@@ -98,12 +98,12 @@ class SharedStepper(Stepper):
 
     def __init__(
         self,
-        subgroups: Sequence[Subgroup],
+        checked: Sequence[CheckedGroup],
         groups: Sequence[Mapping[str, Any]],
         compile: bool | None,
         process_group: Any,
     ) -> None:
-        self.group, members = process_group, list(_members(subgroups))
+        self.group, members = process_group, list(_members(checked))
         tiles = [(x.parameter, k) for x in members for k in range(len(x.parts))]
         owners = partition([cost for x in members for cost in x.costs], process_group.size())
         self._owners = dict(zip(tiles, owners, strict=True))
@@ -114,13 +114,13 @@ class SharedStepper(Stepper):
         self._copies: list[tuple[Member, int, Tensor]] = []
         self.pools = [self._pool(its) for its in alike.values()]
 
-        own = [x._replace(rule=_untiled(x.rule), members=[]) for x in subgroups]
+        own = [x._replace(rule=_untiled(x.rule), entries={}) for x in checked]
         for x, k, copy in self._copies:
             shape = x.parts[k].shape
             blocks = (Block(0, shape, copy.stride()),) if x.entry.blocks else ()  # type: ignore[arg-type]
-            own[x.row].members.append((copy, x.entry._replace(shape=shape, blocks=blocks)))
+            own[x.row].entries[copy] = x.entry._replace(shape=shape, blocks=blocks)
         super().__init__(own, groups, compile, members[0].parameter.device)
-        self.structure = [x.structure() for x in subgroups]
+        self.structure = [x.structure() for x in checked]
         # `torch.distributed.checkpoint` wants some state of every parameter in every process.
         state = {x.parameter: {TILES: torch.tensor(len(x.parts), device="cpu")} for x in members}
         for x, k, copy in self._copies:
@@ -150,7 +150,8 @@ class SharedStepper(Stepper):
         return Pool(members, exchange, changes, grads)
 
     def gradients(self) -> list[Gradients]:
-        found = (checked_gradients(x[1:3] for x in pool.members) for pool in self.pools)
+        pairs = ([(x.parameter, x.entry) for x in pool.members] for pool in self.pools)
+        found = map(checked_gradients, pairs)
         return [[None if x is None else _torch.local(x) for x in grads] for grads in found]
 
     def step(self, gradients: list[Gradients], calls: Sequence[int], skips: Sequence[Any]) -> None:
@@ -167,7 +168,7 @@ class SharedStepper(Stepper):
         for pool, grads in zip(self.pools, gradients, strict=True):
             pool.exchange.deliver(pool.changes)
             pairs = present([*zip(pool.members, pool.exchange.views, strict=True)], grads)
-            for row in range(len(self.subgroups)):
+            for row in range(len(self.checked)):
                 params = [_torch.local(x.parameter) for x, _ in pairs if x.row == row]
                 self.write(row, params, [change for x, change in pairs if x.row == row])
 

@@ -26,14 +26,8 @@ def update_sizes(stepper: Stepper) -> dict[str, Tensor]:
 
 def _norms(values: Tensor, blocks: Sequence[Block]) -> Tensor:
     flat = values.reshape(-1)
-
-    def squares(piece: Block) -> Tensor:
-        view = flat.as_strided(piece.shape, piece.strides, flat.storage_offset() + piece.offset)
-        return view.square().sum((1, 2))
-
-    return torch.cat(
-        [torch.stack([*map(squares, x.pieces)]).sum(0) for x in matrices(blocks)]
-    ).sqrt()
+    squares = ([x.view_of(flat).square().sum((1, 2)) for x in y.pieces] for y in matrices(blocks))
+    return torch.cat([torch.stack(x).sum(0) for x in squares]).sqrt()
 
 
 class RateCheck:
@@ -57,13 +51,13 @@ class RateCheck:
             shares = torch.where(norms > 0, driver.rule.norms / norms, 0).tolist()
             owners = [x.parameter for x in driver.blocks.members for _ in range(x.matrix.shape[0])]
             share, owner = max(zip(shares, owners, strict=True))
-            found = share, driver.entries[owner].name, next_rate(stepper.subgroups[row].values)
+            found = share, driver.entries[owner].name, next_rate(stepper.checked[row].values)
             self._largest[row] = max(self._largest.get(row, found), found)
 
     def check(self, stepper: Stepper) -> None:
         for row, (share, name, first) in self._largest.items():
             is_linked = any(its_row == row for its_row, _ in stepper.schedule.linked)
-            rate = first if is_linked else next_rate(stepper.subgroups[row].values)
+            rate = first if is_linked else next_rate(stepper.checked[row].values)
             if share * rate > DWARFED:
                 self._has_warned, self._largest = True, {}
                 warnings.warn(

@@ -15,13 +15,12 @@ from mlip_muon.optim.rules.rule import Rule
 from mlip_muon.optim.structure.plan import Entry
 
 
-class Subgroup(NamedTuple):
-    """Parameters of one group, under one rule and one set of checked options."""
+class CheckedGroup(NamedTuple):
+    """A group's rule, the values of its options, and those of its parameters that train."""
 
-    group: int
     rule: type[Rule[Any]]
     values: dict[str, Any]
-    members: list[tuple[Tensor, Entry]]
+    entries: dict[Tensor, Entry]
     options: Mapping[str, Option]  # those that an edit of the group may change
 
     def scheduled(self) -> dict[str, Any]:
@@ -37,8 +36,8 @@ class Subgroup(NamedTuple):
         """What a `Stepper` is built for. All else it can follow."""
         declared = self.rule.options_type.declared()
         fixed = [self.values[key] for key, x in declared.items() if not (x.scheduled or x.on_host)]
-        places = [(id(p), p.device, p.dtype, entry.blocks) for p, entry in self.members]
-        return self.group, self.rule.name, fixed, places, self.values["elements"]
+        places = [(id(p), p.device, p.dtype, entry.blocks) for p, entry in self.entries.items()]
+        return self.rule.name, fixed, places, self.values["elements"]
 
 
 def _update(drivers: list[Driver]) -> None:
@@ -51,7 +50,7 @@ def is_capturing() -> bool:
 
 
 class Stepper:
-    """The first subgroups are the groups' own, in their order.
+    """A group's index is its row in the schedule.
 
     Attributes:
         state: Each parameter's views of the state.
@@ -60,22 +59,22 @@ class Stepper:
 
     def __init__(
         self,
-        subgroups: Sequence[Subgroup],
+        checked: Sequence[CheckedGroup],
         groups: Sequence[Mapping[str, Any]],
         compile: bool | None,
         device: torch.device | None = None,
     ) -> None:
-        self.subgroups, self.is_captured = subgroups, False
-        self.structure = [x.structure() for x in subgroups]
-        self.device = device or next(p.device for x in subgroups for p, _ in x.members)
-        rows, owners = [x.scheduled() for x in subgroups], [x.group for x in subgroups]
-        self.schedule = Schedule(rows, groups, owners, self.device)
+        self.checked, self.is_captured = checked, False
+        self.structure = [x.structure() for x in checked]
+        devices = (p.device for x in checked for p in x.entries)
+        self.device = device or next(devices, torch.device("cpu"))
+        self.schedule = Schedule([x.scheduled() for x in checked], groups, self.device)
         self.drivers: list[tuple[int, Driver]] = []
-        for row, (_, rule, values, members, _) in enumerate(subgroups):
-            alike: dict[Any, list[tuple[Tensor, Entry]]] = {}
-            for p, entry in members:
+        for row, (rule, values, entries, _) in enumerate(checked):
+            alike: dict[Any, dict[Tensor, Entry]] = {}
+            for p, entry in entries.items():
                 key = rule.for_blocks(bool(entry.blocks)), p.device, p.dtype
-                alike.setdefault(key, []).append((p, entry))
+                alike.setdefault(key, {})[p] = entry
             for (its_rule, *_), its in alike.items():
                 self.drivers.append((row, Driver(its_rule, its, values, self.schedule.names)))
         self.state = {
@@ -84,7 +83,7 @@ class Stepper:
             for p, state in zip(x.params, x.blocks.stored, strict=True)
         }
         plain = [(row, x) for row, x in self.drivers if compile is False or not x.rule.use_kernel()]
-        self._compiled = [x for row, x in plain if compile and not subgroups[row].on_host()]
+        self._compiled = [x for row, x in plain if compile and not checked[row].on_host()]
         self._eager = [x for _, x in self.drivers if x not in self._compiled]
         self._update: Callable[[list[Driver]], None] = _update
         if self._compiled:
@@ -96,8 +95,7 @@ class Stepper:
 
     def can_follow(self, row: int, key: str, value: Any) -> bool:
         """Whether a new value of this option needs no new `Stepper`, nor a new capture."""
-        subgroup = self.subgroups[row]
-        option = subgroup.rule.options_type.declared().get(key)
+        option = self.checked[row].rule.options_type.declared().get(key)
         if option.scheduled if option else key in COMMON:
             is_linked = isinstance(value, Tensor) or (row, key) in self.schedule.linked
             return not (self.is_captured and is_linked)
@@ -105,8 +103,8 @@ class Stepper:
 
     def follow(self, row: int, key: str, value: Any) -> None:
         """At once, and not in the next step, which may be the replay of a captured one."""
-        self.subgroups[row].values[key] = value
-        if key in self.subgroups[row].scheduled():
+        self.checked[row].values[key] = value
+        if key in self.checked[row].scheduled():
             self.schedule.write(row, key, value)
         else:
             self._read_options()
@@ -114,7 +112,7 @@ class Stepper:
     def _read_options(self) -> None:
         for row, driver in self.drivers:
             if driver not in self._compiled:
-                values = self.subgroups[row].values
+                values = self.checked[row].values
                 driver.rule.options = driver.options_from(type(driver.rule), values)
 
     def continue_from(self, other: "Stepper") -> None:
@@ -123,12 +121,12 @@ class Stepper:
             for key, tensor in state.items():
                 tensor.copy_(other.state[p][key])
         self.schedule.continue_from(other.schedule)
-        self.subgroups = other.subgroups
+        self.checked = other.checked
         self._read_options()
 
     def fixed_in_a_capture(self) -> Any:
         linked = {key: id(x) for key, x in self.schedule.linked.items()}
-        return self.structure, [x.on_host() for x in self.subgroups], linked
+        return self.structure, [x.on_host() for x in self.checked], linked
 
     def gradients(self) -> list[Gradients]:
         return [checked_gradients(zip(x.params, x.entries, strict=True)) for _, x in self.drivers]
@@ -152,7 +150,7 @@ class Stepper:
             self._update(self._compiled)
             _update(self._eager)
             for row, driver, grads in work:
-                driver.refresh(None if self.is_captured else calls[self.subgroups[row].group])
+                driver.refresh(None if self.is_captured else calls[row])
                 self.write(row, present(driver.params, grads), present(driver.views, grads))
             if idle:
                 _torch.copy_all(idle, kept)
@@ -175,7 +173,7 @@ class Stepper:
         """Decay the weights, and add their changes."""
         if not params:
             return
-        _, rule, values, *_ = self.subgroups[row]
+        rule, values, *_ = self.checked[row]
         is_known = not self.is_captured and (row, "weight_decay") not in self.schedule.linked
         if rule.decay_rate and (not is_known or values["weight_decay"]):
             now = dict(zip(self.schedule.names, self.schedule.rows[row], strict=True))

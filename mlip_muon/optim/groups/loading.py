@@ -1,6 +1,5 @@
-"""Decide whether a saved state belongs to an optimizer, and which parameter is which."""
+"""Decide whether a saved state belongs to an optimizer."""
 
-from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,31 +7,31 @@ from torch import Tensor
 
 from mlip_muon.optim.engine.blocks import TILES
 from mlip_muon.optim.engine.consolidation import SHARE
-from mlip_muon.optim.groups.frozen import Frozen
-from mlip_muon.optim.groups.options import Defaults
-from mlip_muon.optim.groups.split import UNNAMED, Group
-from mlip_muon.optim.structure.layouts.registry import ROUTING
+from mlip_muon.optim.groups.split import UNNAMED, Group, entries_of
 from mlip_muon.optim.structure.plan import Entry
+from mlip_muon.optim.structure.routing import LAZY
 
 Saved = dict[str, Any]
 
 
-def refusal(difference: str) -> ValueError:
+def refusal(why: str) -> ValueError:
     return ValueError(
-        f"The saved optimizer state does not fit: {difference}. Nothing was loaded. Build the "
+        f"The saved optimizer state does not fit: {why}. Nothing was loaded. Build the "
         "optimizer as it was when the state was saved, or load the weights alone."
     )
 
 
-def _ends_alike(a: str, b: str) -> bool:
+def ends_alike(a: str, b: str) -> bool:
     """A container such as `ModuleDict` only adds a prefix."""
     return f".{a}".endswith(f".{b}") or f".{b}".endswith(f".{a}")
 
 
-def _difference(old: Entry, new: Entry) -> str | None:
+def difference(old: Entry, new: Entry) -> str | None:
     is_unnamed = old.name.startswith(UNNAMED) or new.name.startswith(UNNAMED)
-    if not is_unnamed and not _ends_alike(old.name, new.name):
+    if not is_unnamed and not ends_alike(old.name, new.name):
         return f"it has {old.name} where the optimizer has {new.name}"
+    if old.shape == LAZY:
+        return None
     if old.shape != new.shape:
         return f"{new.name} had shape {list(old.shape)} and has {list(new.shape)}"
     if old.rule != new.rule:
@@ -44,67 +43,24 @@ def _difference(old: Entry, new: Entry) -> str | None:
     return None
 
 
-def arranged(
-    stored: list[Group], groups: list[Group], frozen: Frozen, defaults: Defaults
-) -> list[Group]:
-    """The `params` and `plan` with which each group continues the stored one.
-
-    What `frozen` knows is found by name, and takes the place that the stored plan gives it. All
-    others must be where they are now.
-    """
-    if any(group["routing"] > ROUTING for group in stored):
-        raise refusal("its plan is from a newer release. Upgrade mlip-muon")
-    own = [
-        (index, p, Entry.from_plain(fields))
-        for index, group in enumerate(groups)
-        for p, fields in zip(group["params"], group["plan"], strict=True)
-        if p not in frozen.entries
-    ]
-    by_name = {entry.name: entry for *_, entry in own}
-    olds = [(k, Entry.from_plain(x)) for k, group in enumerate(stored) for x in group["plan"]]
-    movable = dict(frozen.entries)
-    unmoved = by_name.keys() - {entries[None][0] for entries in movable.values()}
-    for _, old in olds:  # a changed rule also changes the order, so look for one by name first
-        new = by_name.get(old.name) if old.name in unmoved and len(by_name) == len(own) else None
-        if new and old.rule != new.rule:
-            raise refusal(f"{new.name} was under {old.rule} and is under {new.rule}")
-
-    found: list[Group] = [{"params": [], "plan": ()} for _ in stored]
-    total, remaining, moved = len(own) + len(movable) - len(frozen.waiting), deque(own), False
-    for index, old in olds:
-        candidates = [p for p, x in movable.items() if _ends_alike(x[None][0], old.name)]
-        # Two models in one optimizer may share names, and a name may be the end of another.
-        candidates.sort(key=lambda p: abs(len(movable[p][None][0]) - len(old.name)))
-        at, _, due = remaining[0] if remaining else (None, None, old)
-        is_due = at == index and _ends_alike(due.name, old.name) and not _difference(old, due)
-        if candidates and not is_due:
-            del movable[p := candidates[0]]
-            # One that was unfrozen after an upgrade is under the current routing.
-            group, routings = groups[min(index, len(groups) - 1)], (stored[index]["routing"], None)
-            options = [frozen.entry(p, routing, group, defaults) for routing in routings]
-            new = next((x for x in options if not _difference(old, x)), options[0])
-        elif remaining:
-            at, p, new = remaining.popleft()
-            moved |= at != index
-        else:
-            raise refusal(f"it has {len(olds)} parameters, not {total}; only it has {old.name}")
-        if difference := _difference(old, new):
-            raise refusal(difference)
-        found[index]["params"].append(p)
-        found[index]["plan"] += (new.plain(),)
-    left = [entry.name for *_, entry in remaining]
-    if left := left + [x[None][0] for p, x in movable.items() if p not in frozen.places]:
-        raise refusal(f"it has {len(olds)} parameters, not {total}, and lacks {left[0]}")
-    if moved or len(stored) != len(groups):
-        check_sizes(stored, groups)
-        raise refusal("its groups hold other parameters")
-    return found
+def first_difference(stored: list[Group], groups: list[Group]) -> str | None:
+    olds = [Entry.from_plain(fields) for group in stored for fields in group["plan"]]
+    news = list(entries_of(*groups).values())
+    if found := next(filter(None, map(difference, olds, news)), None):
+        # A changed rule also changes the order, and says more.
+        by_name = {new.name: new for new in news}
+        pairs = ((old, by_name.get(old.name, old)) for old in olds)
+        return next((difference(old, new) for old, new in pairs if old.rule != new.rule), found)
+    if len(olds) > len(news):
+        return f"it has {len(olds)} parameters, not {len(news)}; only it has {olds[-1].name}"
+    if len(olds) < len(news):
+        return f"it has {len(olds)} parameters, not {len(news)}, and lacks {news[len(olds)].name}"
+    return other_sizes(stored, groups)
 
 
-def check_sizes(stored: list[Group], groups: list[Group]) -> None:
+def other_sizes(stored: list[Group], groups: list[Group]) -> str | None:
     theirs, ours = ([len(group["params"]) for group in x] for x in (stored, groups))
-    if theirs != ours:
-        raise refusal(f"its groups hold {theirs} parameters, not {ours}")
+    return f"its groups hold {theirs} parameters, not {ours}" if theirs != ours else None
 
 
 def check_tensors(name: str, found: Mapping[str, Any], expected: Mapping[str, Tensor]) -> None:

@@ -2,20 +2,21 @@
 
 import math
 import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from mlip_muon.optim.engine.schedule import COUNTERS
-from mlip_muon.optim.engine.stepper import Subgroup
-from mlip_muon.optim.groups.split import Group, check_supported
+from mlip_muon.optim.engine.stepper import CheckedGroup
+from mlip_muon.optim.groups.split import Group, check_supported, entries_of, matches_its_plan
 from mlip_muon.optim.rules.adamw import AdamW
 from mlip_muon.optim.rules.options import Option
 from mlip_muon.optim.rules.rule import Rule
 from mlip_muon.optim.rules.sgd import SGD
 from mlip_muon.optim.structure.layouts.registry import ROUTING
+from mlip_muon.optim.structure.parameters import can_train
 from mlip_muon.optim.structure.plan import Entry
 from mlip_muon.optim.structure.weights import sizes
 
@@ -23,10 +24,8 @@ FORMAT = 6  # of the optimizer's state
 REST_RULES = {rule.name: rule for rule in (AdamW, SGD)}
 SIZED = {"lr": 1, "anneal": -2}  # by this power of the weights' size, if no lr is given
 INHERITED = ("lr", "anneal", "weight_decay")  # by the rest, from the matrices
-OWN_OPTIONS = "guests"  # the key of those of a group's last parameters, if they have their own
-FROM_THE_GROUP = ("lr", "pretrained", "typical_size")  # even for those
 # What a group records of its past, as it stands before the first step.
-RECORD = {"format": FORMAT, "routing": ROUTING, OWN_OPTIONS: (), "calls": 0}
+RECORD = {"format": FORMAT, "routing": ROUTING, "calls": 0}
 RECORD |= {key: kind() for key, kind in COUNTERS.items()}
 # Keys that describe a group, or that torch's schedulers keep in it.
 BOOKKEEPING = {
@@ -54,11 +53,11 @@ class Defaults(NamedTuple):
             raise ValueError(f"rule of {where} is {name!r}. It must be {' or '.join(rules)}.")
         return rules[name]
 
-    def labelled(self, entry: Any, group: Mapping[str, Any]) -> Any:
-        """A plain entry, with the name of the rule that it has in this group or in its own kind."""
-        kind = {"use_muon": bool(entry[-1])}
-        rule = self.rule_of(group if kind.items() <= group.items() else kind, entry[0])
-        return (*entry[:2], rule.for_blocks(kind["use_muon"]).name, *entry[3:])
+    def labelled(self, entry: Entry, group: Mapping[str, Any]) -> Entry:
+        """With the name of the rule that it has in this group, or in one of its own kind."""
+        kind = {"use_muon": bool(entry.blocks)}
+        rule = self.rule_of(group if kind.items() <= group.items() else kind, entry.name)
+        return entry._replace(rule=rule.for_blocks(kind["use_muon"]).name)
 
     def declared(self, rule: type[Rule[Any]]) -> dict[str, Option]:
         matrix = self.rule.options_type.declared()
@@ -75,8 +74,9 @@ class Defaults(NamedTuple):
         """A rule's own rate suits entries of size 1, and would dwarf smaller ones. So the group's
         smallest matrix decides, but for one that starts at about zero.
         """
-        entries = zip(group["params"], map(Entry.from_plain, group["plan"]), strict=True)
-        found = sizes({p: entry.blocks for p, entry in entries if entry.blocks})
+        found = sizes(
+            {p: x.blocks for p, x in entries_of(group).items() if x.blocks and can_train(p)}
+        )
         if not found or "lr" in group | group.get("shared", {}):
             return {}
         least = min(x for x in found if x > statistics.median(found) / 100)
@@ -108,7 +108,7 @@ class Defaults(NamedTuple):
         self.values(rule, options, where, read=True)
         # Schedulers write each group's tensors in place.
         options |= {k: v.clone() for k, v in options.items() if isinstance(v, Tensor)}
-        plan = tuple(self.labelled(entry, group) for entry in group.get("plan", ()))
+        plan = tuple(self.labelled(x, group).plain() for x in entries_of(group).values())
         return options | {"rule": rule.name, "plan": plan} | RECORD
 
     def values(
@@ -125,37 +125,23 @@ class Defaults(NamedTuple):
             raise ValueError(f"{conflict[0]} of {where} {conflict[1]}")
         return values
 
-    def subgroups(self, groups: list[Group], where: str) -> list[Subgroup]:
-        """Check the groups, and give each one's own subgroup. Those with other options follow."""
-        first, others = [], []
-        for index, group in enumerate(groups):
-            name, entries = f"{where} {index}", [*map(Entry.from_plain, group["plan"])]
-            if [entry.shape for entry in entries] != [p.shape for p in group["params"]]:
-                raise ValueError(
-                    f"The parameters of {name} no longer match its plan. Add parameters with "
-                    "add_param_group, and make a new optimizer for other shapes."
-                )
-            own = [None] * (len(entries) - len(group[OWN_OPTIONS])) + [*group[OWN_OPTIONS]]
-            alike: dict[Any, list[tuple[Tensor, Entry]]] = {None: []}
-            for options, p, entry in zip(own, group["params"], entries, strict=True):
-                alike.setdefault(options, []).append((p, entry))
-            first.append(self._subgroup(index, group, alike.pop(None), name))
-            shared = {key: group[key] for key in FROM_THE_GROUP if key in group}
-            others += [self._subgroup(index, shared | dict(k), x, name) for k, x in alike.items()]
-        return first + others
-
-    def _subgroup(
-        self, index: int, options: Group, members: list[tuple[Tensor, Entry]], where: str
-    ) -> Subgroup:
-        rule = self.rule_of(options, where)
-        for p, entry in members:
+    def checked(self, group: Group, where: str, waiting: Container[Tensor]) -> CheckedGroup:
+        """What a step needs of the group. Those that are `waiting` take no part."""
+        if not matches_its_plan(group):
+            raise ValueError(
+                f"The parameters of {where} no longer match its plan. Add parameters with "
+                "add_param_group, and make a new optimizer for other shapes."
+            )
+        rule = self.rule_of(group, where)
+        entries = {p: entry for p, entry in entries_of(group).items() if p not in waiting}
+        for p, entry in entries.items():
             check_supported(entry.name, p, self.may_be_sharded)
             if entry.rule != rule.for_blocks(bool(entry.blocks)).name:
                 raise ValueError(
                     f"rule of {where} cannot change from {entry.rule} to {rule.name}. Make a new "
                     "optimizer."
                 )
-        values = {"lr_ratio": options.get("lr_ratio", 1.0)} | self.values(rule, options, where)
+        values = {"lr_ratio": group.get("lr_ratio", 1.0)} | self.values(rule, group, where)
         values["elements"] = tuple(self.elements)
-        members = [(p, entry) for p, entry in members if p.numel()]
-        return Subgroup(index, rule, values, members, self.readable(rule))
+        entries = {p: entry for p, entry in entries.items() if p.numel()}
+        return CheckedGroup(rule, values, entries, self.readable(rule))

@@ -9,12 +9,15 @@ import torch
 from mlip_muon.errors import check_format
 from mlip_muon.optim.engine.blocks import TILES
 from mlip_muon.optim.engine.schedule import next_rate
-from mlip_muon.optim.groups.loading import Saved, check_sizes, refusal
+from mlip_muon.optim.groups.loading import Saved, other_sizes, refusal
 from mlip_muon.optim.groups.options import FORMAT, RECORD
 from mlip_muon.optim.groups.split import Group
+from mlip_muon.optim.legacy.frozen import take_in_frozen, without_guests
+from mlip_muon.optim.legacy.plans import keyed_by_plan
 from mlip_muon.optim.legacy.recipes import under_todays_recipe
 from mlip_muon.optim.rules.options import plain
 from mlip_muon.optim.structure.blocks import slice_pair
+from mlip_muon.optim.structure.layouts.registry import ROUTING
 from mlip_muon.optim.structure.plan import Entry
 
 
@@ -23,12 +26,17 @@ def upgraded(saved: Saved, groups: list[Group]) -> Saved:
     stored = saved.get("param_groups") or [{}]
     for holder in saved.get("mlip_muon", {}), *stored:
         check_format("The optimizer state", holder.get("format", 0), FORMAT)
+    routings = [group["routing"] for group in stored if "routing" in group]
+    if max(routings, default=0) > ROUTING:
+        raise refusal("its plan is from a newer release. Upgrade mlip-muon")
+    if min(routings, default=ROUTING) < ROUTING:
+        stored = keyed_by_plan(stored)
     if not all("plan" in group for group in stored):
         return _from_nequip(saved, groups)
     if "format" not in stored[0]:
         counts = saved.get("mlip_muon") or _estimated_counts(saved)
         return saved | {"param_groups": _with_counters(stored, counts)}
-    stored, state = _one_recipe(*_in_eigenbases(stored, saved["state"]))
+    stored, state = _one_recipe(*_in_eigenbases(without_guests(stored), saved["state"]))
     return saved | {"param_groups": stored, "state": state}
 
 
@@ -100,7 +108,8 @@ def _from_nequip(saved: Saved, groups: list[Group]) -> Saved:
     stored = saved.get("param_groups") or [{}]
     if not all("use_muon" in group and "plan" not in group for group in stored):
         raise refusal("it comes from another kind of optimizer")
-    check_sizes(stored, groups)
+    if why := other_sizes(stored, groups):
+        raise refusal(why)
     converted = []
     for index, (old, new) in enumerate(zip(stored, groups, strict=True)):
         if old["use_muon"] != new["use_muon"]:
@@ -128,6 +137,9 @@ def upgraded_pickle(state: Saved) -> Saved:
         travel = getattr(state.get("_annealing"), "_travel", {})
         counts["travel"] = [travel.get(index, 0.0) for index in range(len(groups))]
         groups = _with_counters(groups, counts)
+    added: Saved
+    groups, added = without_guests(groups), {"_began_frozen": {}, "_waiting": []}
+    if frozen := state.get("_frozen") or [*state.get("_roster", {}).values()]:
+        added = {"_began_frozen": take_in_frozen(groups, *frozen), "_waiting": frozen[1]}
     groups, tensors = _one_recipe(*_in_eigenbases(groups, state["state"]))
-    frozen = [*state.get("_roster", {}).values()]
-    return {"_frozen": frozen} | state | {"param_groups": groups, "state": tensors}
+    return added | state | {"param_groups": groups, "state": tensors}

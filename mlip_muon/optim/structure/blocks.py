@@ -28,6 +28,11 @@ class Block(NamedTuple):
         strides = (0, 1, inputs) if transposed else (0, outputs, 1)
         return cls(offset, (1, inputs, outputs), strides)
 
+    @classmethod
+    def from_plain(cls, fields: Any) -> "Block":
+        offset, shape, strides, corner = fields
+        return cls(offset, tuple(shape), tuple(strides), tuple(corner))
+
     def runs_along_inputs(self) -> bool:
         """Whether neighbours in memory are inputs of one output, rather than the reverse."""
         return self.strides[1] == 1 and (self.strides[2] != 1 or self.shape[1] > self.shape[2])
@@ -37,6 +42,9 @@ class Block(NamedTuple):
         axes = list(zip(self.shape, self.strides, strict=True))
         width = max((n for n, stride in axes[1:] if stride == 1), default=1)
         return math.gcd(self.offset, width, *(stride for n, stride in axes if n > 1 and stride > 1))
+
+    def view_of(self, flat: Tensor) -> Tensor:
+        return flat.as_strided(self.shape, self.strides, flat.storage_offset() + self.offset)
 
     def positions(self) -> Tensor:
         """[count, inputs, outputs] indices into the flattened parameter."""

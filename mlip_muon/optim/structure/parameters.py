@@ -6,6 +6,7 @@ from math import prod
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from mlip_muon.optim._torch import WRAPPERS, scripted_class
 
@@ -47,6 +48,15 @@ def walk(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]
     yield prefix, module
     for name, child in module.named_children():
         yield from walk(child, f"{prefix}{name}.")
+
+
+def is_frozen(p: Tensor) -> bool:
+    """A tensor that is no `Parameter` may be given its gradient by hand."""
+    return isinstance(p, nn.Parameter) and not p.requires_grad
+
+
+def can_train(p: Tensor) -> bool:
+    return not (is_frozen(p) or is_lazy(p))
 
 
 def _all_names(model: nn.Module) -> Iterator[tuple[str, Tensor]]:

@@ -26,8 +26,7 @@ class Entry(NamedTuple):
     @classmethod
     def from_plain(cls, fields: Any) -> "Entry":
         name, shape, rule, decay, reason, blocks = fields
-        made = (Block(offset, *map(tuple, rest)) for offset, *rest in blocks)  # type: ignore[arg-type]
-        return cls(name, tuple(shape), rule, decay, reason, tuple(made))
+        return cls(name, tuple(shape), rule, decay, reason, tuple(map(Block.from_plain, blocks)))
 
     def describe_blocks(self) -> str:
         """Such as `32x96, 3*(32x32)`, in inputs x outputs."""

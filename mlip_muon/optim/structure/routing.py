@@ -1,5 +1,6 @@
 """Make a plan from a model's structure."""
 
+import math
 import warnings
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -9,71 +10,61 @@ from torch.nn.parameter import is_lazy
 
 from mlip_muon.optim.structure.blocks import Block, check_cover, matrices
 from mlip_muon.optim.structure.elements import elements_of
-from mlip_muon.optim.structure.layouts.registry import (
-    ROUTING,
-    Embedding,
-    Layout,
-    PerElement,
-    layouts_of,
-)
-from mlip_muon.optim.structure.parameters import named_parameters, type_names, walk
+from mlip_muon.optim.structure.layouts.registry import Embedding, Layout, PerElement, layouts_of
+from mlip_muon.optim.structure.parameters import type_names, walk
 from mlip_muon.optim.structure.plan import Entry, Plan
 from mlip_muon.optim.structure.selection import Selector, select
 
 LARGE = 1024  # entries from which an unrecognised parameter draws a warning
 LAZY = (-1,)  # the shape of a parameter that has none yet
-
-_FATES = "goes to AdamW", "is updated entry by entry"
+NO_LAYOUT = "no layout for "
+RESTS = {"muon": "adamw", "soap": "adamw", "auto": "entrywise"}  # for parameters with no blocks
 
 Selection = Iterable[Selector] | Selector | None
+Entries = dict[Tensor, Entry]
 
 
-class Route(NamedTuple):
-    """What is done with one parameter, which may be frozen."""
+class Routing(NamedTuple):
+    """The entry of each parameter, of the frozen ones too, in the model's order."""
 
-    parameter: Tensor
-    entry: Entry
-    earlier: tuple[tuple[int, Entry], ...] = ()  # under those older routings that differ
-    warning: str = ""
-    whole: "Route | None" = None  # under a rule that takes every block, not only the linear maps
-    elements: tuple[int, ...] = ()  # the model's atomic numbers, if this has a matrix for each
-
-    def check(self) -> Entry:
-        """For a parameter that is about to be trained."""
-        if self.entry.blocks and not is_lazy(self.parameter):
-            check_cover(self.entry.name, self.entry.blocks, self.parameter.numel())
-        if self.warning:
-            warnings.warn(self.warning, stacklevel=4)
-        return self.entry
+    linear: Entries  # under Muon and SOAP, which take only linear maps
+    whole: Entries  # under Auto, which takes every block
+    elements: tuple[int, ...] = ()  # the model's atomic numbers, if a block has a matrix for each
 
 
 def make_plan(
     model: nn.Module,
     *,
+    rule: str = "muon",
     include: Selection = None,
     exclude: Selection = None,
     only: Selection = None,
 ) -> Plan:
     """Say, for each trainable parameter, which rule updates it, in which blocks, and why.
 
-    Hidden linear maps get the matrix rule. `include` adds to them, `only` takes their place, and
-    `exclude` overrides both. Each is a list of regular expressions on names, module classes,
-    parameters, `{"type": "ClassName"}` or `{"name": "full.name"}`.
+    `rule` is "muon", "soap" or "auto". Hidden linear maps get it, and under "auto" every block.
+    `include` adds to them, `only` takes their place, and `exclude` overrides both. Each is a list
+    of regular expressions on names, module classes, parameters, `{"type": "ClassName"}` or
+    `{"name": "full.name"}`.
     """
-    routes = route(model, include, exclude, only)
-    return Plan(tuple(x.check() for x in routes if x.parameter.requires_grad))
+    if rule not in RESTS:
+        raise ValueError(f"rule is {rule!r}. It must be one of {', '.join(RESTS)}.")
+    routing = route(model, include, exclude, only)
+    entries = routing.whole if rule == "auto" else routing.linear
+    trainable = [entry for p, entry in entries.items() if p.requires_grad]
+    return Plan(
+        tuple(checked(x._replace(rule=rule if x.blocks else RESTS[rule])) for x in trainable)
+    )
 
 
 def route(
     model: nn.Module, include: Selection = None, exclude: Selection = None, only: Selection = None
-) -> list[Route]:
-    """Every parameter of the model, the frozen ones too."""
+) -> Routing:
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"Routing needs the model, a torch.nn.Module, not a {type(model).__name__}."
         )
-    layouts, unknown = _collect(model, ROUTING)
-    older = {version: _collect(model, version)[0] for version in range(1, ROUTING)}
+    names, layouts = _collect(model)
 
     def frozen(p: Tensor) -> str | None:
         return None if p.requires_grad else "is frozen"
@@ -85,8 +76,12 @@ def route(
     included = select(model, "include", include, unfit) | select(model, "only", only, unfit)
     excluded = select(model, "exclude", exclude, frozen)
 
-    def entry(name: str, p: Tensor, layout: Layout, is_whole: bool) -> Entry:
-        layout = _whole(layout, p) if is_whole else _without_vectors(layout)
+    def entry(p: Tensor, is_whole: bool) -> Entry:
+        if is_lazy(p):  # of its blocks, only the outputs are known
+            kept = [x for x in layouts[p].blocks if is_whole or x.shape[2] > 1]
+            layout = layouts[p]._replace(blocks=kept)
+        else:
+            layout = _whole(layouts[p], p) if is_whole else _without_vectors(layouts[p])
         reason, blocks = layout.reason, tuple(layout.blocks)
         if p in excluded:
             reason, blocks = f"{reason}, excluded", ()
@@ -95,68 +90,68 @@ def route(
         elif blocks and (layout.on_request or only is not None):
             reason, blocks = f"{reason}, not selected", ()
         rule = "muon" if blocks else "adamw"
-        return Entry(name, tuple(p.shape), rule, layout.decay, reason, blocks)
+        return Entry(names[p], shape_of(p), rule, layout.decay, reason, blocks)
 
-    def one(name: str, p: Tensor, is_whole: bool) -> Route:
-        if is_lazy(p):  # of its blocks, only the outputs are known
-            reason, blocks, _, decay = layouts[p]
-            kept = [x for x in blocks if p not in excluded and (is_whole or x.shape[2] > 1)]
-            return Route(p, Entry(name, LAZY, "muon" if kept else "adamw", decay, reason, (*kept,)))
-        now, warning = entry(name, p, layouts[p], is_whole), ""
-        earlier = ((k, entry(name, p, then[p], is_whole)) for k, then in older.items())
-        if p in unknown and not now.blocks and p not in excluded and p.numel() >= LARGE:
-            warning = (
-                f"{name} has {p.numel()} weights in a layer of unknown type {unknown[p]}, and "
-                f"{_FATES[is_whole]}. Describe its matrices with mlip_muon.optim.register_layout, "
-                "or list it in `exclude` if it has none."
-            )
-        return Route(p, now, tuple(x for x in earlier if x[1] != now), warning)
-
+    linear, whole = ({p: entry(p, is_whole) for p in names} for is_whole in (False, True))
     elements = elements_of(model)
-
-    def both(name: str, p: Tensor) -> Route:
-        whole = one(name, p, True)
-        is_by_element = any(x.shape[0] == len(elements) for x in whole.entry.blocks)
-        return one(name, p, False)._replace(whole=whole, elements=elements * is_by_element)
-
-    return [both(name, p) for name, p in named_parameters(model).items()]
+    counts = {block.shape[0] for x in whole.values() for block in x.blocks}
+    return Routing(linear, whole, elements if len(elements) in counts else ())
 
 
-def route_by_shape(name: str, p: Tensor) -> Route:
+def entry_by_shape(name: str, p: Tensor) -> Entry:
     """For a bare parameter, which has no structure to go by."""
     blocks = blocks_by_shape(p)
     rule, reason = ("muon", "2-D") if blocks else ("adamw", "not 2-D")
-    shape = LAZY if is_lazy(p) else tuple(p.shape)
-    return Route(p, Entry(name, shape, rule, is_wide(p), reason, blocks))
+    return Entry(name, shape_of(p), rule, is_wide(p), reason, blocks)
+
+
+def checked(entry: Entry) -> Entry:
+    """For a parameter that is about to be trained."""
+    size, reason = math.prod(entry.shape), entry.reason
+    if entry.blocks and entry.shape != LAZY:
+        check_cover(entry.name, entry.blocks, size)
+    elif size >= LARGE and reason.startswith(NO_LAYOUT) and not reason.endswith(", excluded"):
+        owner = reason.removeprefix(NO_LAYOUT).partition(",")[0]
+        fate = "is updated entry by entry" if entry.rule == RESTS["auto"] else "goes to AdamW"
+        warnings.warn(
+            f"{entry.name} has {size} weights in a layer of unknown type {owner}, and {fate}. "
+            "Describe its matrices with mlip_muon.optim.register_layout, or list it in `exclude` "
+            "if it has none.",
+            stacklevel=4,
+        )
+    return entry
+
+
+def shape_of(p: Tensor) -> tuple[int, ...]:
+    return LAZY if is_lazy(p) else tuple(p.shape)
 
 
 def materialized(entry: Entry, p: Tensor) -> Entry:
     """Once a lazy parameter has its shape. The only one with a block is `LazyLinear`'s weight."""
-    if entry.shape != LAZY:
+    if entry.shape != LAZY or is_lazy(p):
         return entry
     blocks = [Block.dense(p.shape[1], p.shape[0], transposed=True) for _ in entry.blocks]
     return entry._replace(shape=tuple(p.shape), blocks=tuple(blocks))
 
 
-def _collect(model: nn.Module, routing: int) -> tuple[dict[Tensor, Layout], dict[Tensor, str]]:
-    """Every parameter's layout, and the class of the owner of those that no layout describes."""
+def _collect(model: nn.Module) -> tuple[dict[Tensor, str], dict[Tensor, Layout]]:
+    """Every parameter's first name, and its layout."""
+    names: dict[Tensor, str] = {}
     layouts: dict[Tensor, Layout] = {}
-    owners: dict[Tensor, str] = {}
-    for _, module in walk(model):
-        for p in module.parameters(recurse=False):
-            owners.setdefault(p, type_names(module)[0])
-        if described := layouts_of(module, routing):
+    unknown: dict[Tensor, Layout] = {}
+    for prefix, module in walk(model):
+        for key, p in module.named_parameters(recurse=False):
+            if p not in names:
+                names[p], reason = prefix + key, NO_LAYOUT + type_names(module)[0].split(".")[-1]
+                unknown[p] = Layout(reason, blocks_by_shape(p), on_request=True, decay=is_wide(p))
+        if described := layouts_of(module):
             for name, p in module.named_parameters(remove_duplicate=False):
                 # A parent's word stands, and so does an embedding's.
                 if name in described and (
                     p not in layouts or isinstance(described[name], Embedding)
                 ):
                     layouts[p] = described[name]
-    unknown = {p: owner for p, owner in owners.items() if p not in layouts}
-    for x, owner in unknown.items():
-        reason = f"no layout for {owner.rpartition('.')[2]}"
-        layouts[x] = Layout(reason, blocks_by_shape(x), on_request=True, decay=is_wide(x))
-    return layouts, unknown
+    return names, unknown | layouts
 
 
 def _without_vectors(layout: Layout) -> Layout:
@@ -193,6 +188,6 @@ def is_wide(p: Tensor) -> bool:
 
 def blocks_by_shape(p: Tensor) -> tuple[Block, ...]:
     """With no layout, a 2-D parameter is taken as torch stores one: (output, input)."""
-    if p.ndim == 2 and is_wide(p):
+    if is_wide(p) and p.ndim == 2:
         return (Block.dense(p.shape[1], p.shape[0], transposed=True),)
     return ()

@@ -80,8 +80,7 @@ def is_untrained(weights: Tensor, blocks: Sequence[Block]) -> bool:
 def _deviations(flat: Tensor, blocks: Sequence[Block]) -> Iterator[float]:
     """For each block that is large enough to tell."""
     for x in blocks:
-        matrix = flat.as_strided(x.shape, x.strides, flat.storage_offset() + x.offset)
-        if (found := deviations(matrix.flatten(0, 1).cpu())) is not None:
+        if (found := deviations(x.view_of(flat).flatten(0, 1).cpu())) is not None:
             yield found
 
 

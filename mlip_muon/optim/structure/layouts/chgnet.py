@@ -2,5 +2,5 @@
 
 from mlip_muon.optim.structure.layouts.registry import BASIS, SHIFT, no_matrices
 
-no_matrices(SHIFT, "chgnet.AtomRef", since=3)
-no_matrices(BASIS, "chgnet.RadialBessel", "chgnet.Fourier", since=3)
+no_matrices(SHIFT, "chgnet.AtomRef")
+no_matrices(BASIS, "chgnet.RadialBessel", "chgnet.Fourier")

@@ -6,7 +6,7 @@ from typing import Any
 
 from mlip_muon.optim.structure.blocks import Block, join
 from mlip_muon.optim.structure.layouts.e3nn import linear_paths, self_connection
-from mlip_muon.optim.structure.layouts.registry import Layout, PerElement, layout_of, no_matrices
+from mlip_muon.optim.structure.layouts.registry import Layout, PerElement, layout_of
 
 
 @layout_of("cuequivariance_torch.Linear")
@@ -33,11 +33,7 @@ def _cuequivariance_tensor_product(module: Any) -> dict[str, Layout]:
     )
 
 
-_CONTRACTION = PerElement("contraction weights, no linear map")
-no_matrices(_CONTRACTION, "cuequivariance_torch.SymmetricContraction")
-
-
-@layout_of("cuequivariance_torch.SymmetricContraction", since=4)
+@layout_of("cuequivariance_torch.SymmetricContraction")
 def _contraction(module: Any) -> dict[str, Layout]:
     """A block for each output irrep and order, each of which is a parameter in MACE under e3nn.
 
@@ -50,7 +46,7 @@ def _contraction(module: Any) -> dict[str, Layout]:
         for start, run in zip(accumulate(runs, initial=0), runs, strict=False)
         if run
     ]
-    return {"weight": _CONTRACTION._replace(blocks=blocks)}
+    return {"weight": PerElement("contraction weights, no linear map", blocks)}
 
 
 def _symmetric_paths(module: Any) -> list[int]:

@@ -6,7 +6,7 @@ from mlip_muon.optim.structure.blocks import Block
 from mlip_muon.optim.structure.layouts.registry import BIAS, NORM, Layout, layout_of, no_matrices
 
 
-@layout_of("fairchem.SO3_Linear", since=3)
+@layout_of("fairchem.SO3_Linear")
 def _so3_linear(module: Any) -> dict[str, Layout]:
     degrees, outputs, inputs = module.weight.shape
     blocks = [
@@ -15,7 +15,7 @@ def _so3_linear(module: Any) -> dict[str, Layout]:
     return {"weight": Layout("equivariant linear map", blocks), "bias": BIAS}
 
 
-@layout_of("fairchem.MOLE", "fairchem.MOLEDGL", since=3)
+@layout_of("fairchem.MOLE", "fairchem.MOLEDGL")
 def _experts(module: Any) -> dict[str, Layout]:
     """The experts see the same features, so they are one block, as a self-connection's are."""
     experts, outputs, inputs = module.weights.shape
@@ -30,5 +30,4 @@ no_matrices(
     "fairchem.EquivariantRMSNormArraySphericalHarmonics",
     "fairchem.EquivariantRMSNormArraySphericalHarmonicsV2",
     "fairchem.EquivariantDegreeLayerScale",
-    since=3,
 )

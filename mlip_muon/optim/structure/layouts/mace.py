@@ -34,12 +34,12 @@ def _embedding(module: Any) -> dict[str, Layout]:
     return _tables(module, "linear")
 
 
-@layout_of("mace.RealAgnosticResidualNonLinearInteractionBlock", since=3)
+@layout_of("mace.RealAgnosticResidualNonLinearInteractionBlock")
 def _non_linear_interaction(module: Any) -> dict[str, Layout]:
     return _tables(module, "source_embedding", "target_embedding")
 
 
-@layout_of(*(f"mace.{x}ReadoutBlock" for x in ("Linear", "NonLinear", "NonLinearBias")), since=3)
+@layout_of(*(f"mace.{x}ReadoutBlock" for x in ("Linear", "NonLinear", "NonLinearBias")))
 def _readout(module: Any) -> dict[str, Layout]:
     """Each head owns an equal run of every layer's outputs, and is absent from many batches."""
     names = [x for x in ("linear", "linear_1", "linear_mid", "linear_2") if hasattr(module, x)]
@@ -59,7 +59,7 @@ def _readout(module: Any) -> dict[str, Layout]:
     return found
 
 
-@layout_of("mace.LoRAFCLayer", since=3)
+@layout_of("mace.LoRAFCLayer")
 def _lora(module: Any) -> dict[str, Layout]:
     return {
         name: Layout("LoRA factor", [Block.dense(*getattr(module, name).shape)])

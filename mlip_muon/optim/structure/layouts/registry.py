@@ -8,9 +8,8 @@ from torch import nn
 from mlip_muon.optim.structure.blocks import Block, from_slices
 from mlip_muon.optim.structure.parameters import names_match, type_name, type_names
 
-# The version of the default routing. A layout that changes a plan raises it, and is registered
-# with `since=` beside the one that it replaces, so that stored states keep their plan.
-ROUTING = 4
+# The version of the default plan and groups. A state of an older one goes on with its own.
+ROUTING = 5
 
 
 class Layout(NamedTuple):
@@ -38,7 +37,7 @@ class PerElement(Layout):
 
 
 LayoutFunction = Callable[[Any], Mapping[str, Layout]]
-_REGISTRY: list[tuple[str, LayoutFunction, int]] = []  # the class, its function, since when
+_REGISTRY: list[tuple[str, LayoutFunction]] = []  # by the name of a class
 
 BIAS = Layout("bias", decay=False)
 NORM = Layout("normalisation gain or bias", decay=False)
@@ -52,13 +51,13 @@ def register_layout(cls: type | str, function: LayoutFunction) -> None:
     `function(module)` maps names of parameters within the module to their `Layout`. The class may
     be given by its dotted name. A later registration takes the place of an earlier one.
     """
-    _REGISTRY.insert(0, (type_name(cls), function, 1))
+    _REGISTRY.insert(0, (type_name(cls), function))
 
 
-def layouts_of(module: nn.Module, routing: int = ROUTING) -> Mapping[str, Layout]:
+def layouts_of(module: nn.Module) -> Mapping[str, Layout]:
     for actual in type_names(module):
-        for wanted, function, since in _REGISTRY:
-            if since <= routing and names_match(wanted, actual):
+        for wanted, function in _REGISTRY:
+            if names_match(wanted, actual):
                 return function(module)
     if hasattr(module, "weight_index_slices"):
         blocks = from_slices(module.weight_index_slices)  # type: ignore[arg-type]
@@ -66,15 +65,13 @@ def layouts_of(module: nn.Module, routing: int = ROUTING) -> Mapping[str, Layout
     return {}
 
 
-def layout_of(*classes: str, since: int = 1) -> Callable[[LayoutFunction], LayoutFunction]:
+def layout_of(*classes: str) -> Callable[[LayoutFunction], LayoutFunction]:
     def register(function: LayoutFunction) -> LayoutFunction:
-        _REGISTRY[:0] = [(cls, function, since) for cls in classes]
+        _REGISTRY[:0] = [(cls, function) for cls in classes]
         return function
 
     return register
 
 
-def no_matrices(layout: Layout, *classes: str, since: int = 1) -> None:
-    layout_of(*classes, since=since)(
-        lambda module: {name: layout for name, _ in module.named_parameters()}
-    )
+def no_matrices(layout: Layout, *classes: str) -> None:
+    layout_of(*classes)(lambda module: {name: layout for name, _ in module.named_parameters()})

@@ -13,7 +13,7 @@ from mlip_muon.optim.structure.layouts.registry import (
 )
 
 
-@layout_of("sevenn.AtomGraphSequential", since=3)
+@layout_of("sevenn.AtomGraphSequential")
 def _model(module: Any) -> dict[str, Layout]:
     """The embedding is of the same class as the hidden maps. Only its place tells it apart."""
     return {
@@ -23,10 +23,10 @@ def _model(module: Any) -> dict[str, Layout]:
     }
 
 
-@layout_of("sevenn.IrrepsConvolution", "sevenn.IrrepsScatterGatterFusedConvolution", since=3)
+@layout_of("sevenn.IrrepsConvolution", "sevenn.IrrepsScatterGatterFusedConvolution")
 def _convolution(module: Any) -> dict[str, Layout]:
     return {"denominator": NORM}
 
 
-no_matrices(BASIS, "sevenn.BesselBasis", since=3)
-no_matrices(SHIFT, *(f"sevenn.{x}Rescale" for x in ("", "SpeciesWise", "ModalWise")), since=3)
+no_matrices(BASIS, "sevenn.BesselBasis")
+no_matrices(SHIFT, *(f"sevenn.{x}Rescale" for x in ("", "SpeciesWise", "ModalWise")))

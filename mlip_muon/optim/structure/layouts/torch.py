@@ -25,7 +25,7 @@ def _embedding(module: Any) -> dict[str, Layout]:
     return {"weight": Embedding("embedding", [Block.dense(*module.weight.shape)], on_request=True)}
 
 
-@layout_of("torch.nn.MultiheadAttention", since=2)
+@layout_of("torch.nn.MultiheadAttention")
 def _attention(module: Any) -> dict[str, Layout]:
     width, reason = module.embed_dim, "attention's queries, keys and values"
     packed = [Block.dense(width, width, k * width**2, transposed=True) for k in range(3)]
