@@ -9,15 +9,14 @@ import torch
 from torch import Tensor
 
 from mlip_muon.optim import _torch
-from mlip_muon.optim.engine.keeping import Keep, Keeping
-from mlip_muon.optim.engine.schedule import next_rate
 from mlip_muon.optim.optimizer import BlockOptimizer, Params
-from mlip_muon.optim.rules import muon, soap
 from mlip_muon.optim.rules.auto import kernel
-from mlip_muon.optim.rules.auto import rule as auto
-from mlip_muon.optim.rules.auto.elements import MANY
-from mlip_muon.optim.rules.muon import MuonOptions
-from mlip_muon.optim.rules.soap import SOAPOptions
+from mlip_muon.optim.rules.auto.periodic_table import MANY
+from mlip_muon.optim.rules.auto.rule import AutoRule, start_long
+from mlip_muon.optim.rules.muon import MuonOptions, MuonRule
+from mlip_muon.optim.rules.soap import SOAPOptions, SOAPRule
+from mlip_muon.optim.stepping.keeping import Keep, Keeping
+from mlip_muon.optim.stepping.schedule import next_rate
 from mlip_muon.optim.structure.plan import Plan
 from mlip_muon.optim.structure.weights import are_trained, new_layers, sizes
 
@@ -46,7 +45,7 @@ class Auto(BlockOptimizer):
             `consolidate_state_dict()`, or with `torch.distributed.checkpoint`.
     """
 
-    rule = auto.Auto
+    rule = AutoRule
     # Of the first step: what it found, and the options in which it filled in `pretrained`.
     _found: tuple[bool, str] | None = None
     _filled: Sequence[dict[str, Any]] = ()
@@ -153,7 +152,7 @@ class Auto(BlockOptimizer):
         groups = [x for x in self.param_groups if x["pretrained"]]
         typical = {p: x["typical_size"] for x in groups for p in x["params"] if p in states}
         for p in new_layers(self._matrices()).intersection(typical) if typical else ():
-            auto.start_long(states[p], typical[p])
+            start_long(states[p], typical[p])
 
 
 class Muon(BlockOptimizer):
@@ -176,7 +175,7 @@ class Muon(BlockOptimizer):
         compile: Whether to compile the step, into one graph.
     """
 
-    rule = muon.Muon
+    rule = MuonRule
 
     def __init__(
         self,
@@ -217,7 +216,7 @@ class SOAP(BlockOptimizer):
         orthogonalize: Whether to orthogonalize the update, as Muon does.
     """
 
-    rule = soap.SOAP
+    rule = SOAPRule
     adamw_defaults: ClassVar = {"lr_ratio": 0.15}
 
     def __init__(

@@ -12,14 +12,6 @@ from torch import Tensor, nn
 
 from mlip_muon.compiler import require_compiler
 from mlip_muon.optim import _torch
-from mlip_muon.optim.engine import parts
-from mlip_muon.optim.engine.binding import RECAPTURE, Binding
-from mlip_muon.optim.engine.consolidation import Share, whole_state
-from mlip_muon.optim.engine.keeping import Keep, Keeping
-from mlip_muon.optim.engine.schedule import COUNTERS, next_rate
-from mlip_muon.optim.engine.sharing import chosen_group
-from mlip_muon.optim.engine.sizes import update_sizes
-from mlip_muon.optim.engine.stepper import Stepper, unscale
 from mlip_muon.optim.groups import loading
 from mlip_muon.optim.groups.options import SIZED, Defaults
 from mlip_muon.optim.groups.split import (
@@ -35,12 +27,20 @@ from mlip_muon.optim.legacy.plans import adopted, fit_schedulers
 from mlip_muon.optim.legacy.states import upgraded, upgraded_pickle
 from mlip_muon.optim.rules.options import plain
 from mlip_muon.optim.rules.rule import Rule
+from mlip_muon.optim.stepping import parts
+from mlip_muon.optim.stepping.binding import RECAPTURE, Binding
+from mlip_muon.optim.stepping.consolidation import Share, whole_state
+from mlip_muon.optim.stepping.keeping import Keep, Keeping
+from mlip_muon.optim.stepping.schedule import COUNTERS, next_rate
+from mlip_muon.optim.stepping.sharing import chosen_group
+from mlip_muon.optim.stepping.sizes import update_sizes
+from mlip_muon.optim.stepping.stepper import Stepper, unscale
 from mlip_muon.optim.structure.layouts.registry import ROUTING
 from mlip_muon.optim.structure.owners import Owners
 from mlip_muon.optim.structure.parameters import can_train, is_frozen
 from mlip_muon.optim.structure.plan import Plan
 from mlip_muon.optim.structure.routing import Entries, checked, route
-from mlip_muon.optim.structure.weights import Matrices
+from mlip_muon.optim.structure.weights import BlocksOf
 
 Params = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Group]
 
@@ -114,7 +114,7 @@ class BlockOptimizer(_torch.Optimizer):
     def _begin(self, states: Mapping[Tensor, Mapping[str, Tensor]]) -> None:
         """For a subclass to edit the first state of parameters that have not yet had a step."""
 
-    def _matrices(self) -> Matrices:
+    def _matrices(self) -> BlocksOf:
         """Of the frozen parameters too."""
         return {p: x.blocks for p, x in entries_of(*self.param_groups).items() if x.blocks}
 

@@ -7,7 +7,7 @@ from ase.data import chemical_symbols
 from torch import nn
 
 from mlip_muon.errors import InputError
-from mlip_muon.optim.structure.elements import atomic_number, elements_of
+from mlip_muon.optim.structure.atomic_numbers import atomic_number, elements_of
 
 
 def known_elements(model: nn.Module) -> list[int] | None:

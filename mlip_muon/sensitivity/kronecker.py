@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mlip_muon.optim.engine.projection import Directions, Remembered
+from mlip_muon.optim.stepping.projection import Directions, Remembered
 from mlip_muon.optim.structure.blocks import Block, Matrix, matrices
 from mlip_muon.optim.structure.parameters import flatten
 from mlip_muon.optim.structure.plan import Entry

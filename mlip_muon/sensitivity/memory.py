@@ -17,8 +17,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from mlip_muon.errors import InputError
 from mlip_muon.optim import _torch
-from mlip_muon.optim.engine.keeping import WHOLE_WEIGHTS
-from mlip_muon.optim.engine.projection import FORMAT, check_shapes, packed, unpacked
+from mlip_muon.optim.stepping.keeping import WHOLE_WEIGHTS
+from mlip_muon.optim.stepping.projection import FORMAT, check_shapes, packed, unpacked
 from mlip_muon.optim.structure.parameters import named_parameters
 from mlip_muon.optim.structure.routing import route
 from mlip_muon.sensitivity.elements import check_known, chosen_elements

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from mlip_muon.optim import _torch
-from mlip_muon.optim.engine import binding, stepper
+from mlip_muon.optim.stepping import binding, stepper
 
 
 class Tape(TorchDispatchMode):

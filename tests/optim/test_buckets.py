@@ -10,9 +10,9 @@ from torch import nn
 from mlip_muon import SOAP, make_plan
 from mlip_muon.nn import EdgeMLP, IrrepsLinear
 from mlip_muon.nn.linear import ElementLinear
-from mlip_muon.optim.engine import buckets, clustering
-from mlip_muon.optim.engine.flat import Flat
 from mlip_muon.optim.rules import eigenbasis
+from mlip_muon.optim.stepping import buckets, clustering
+from mlip_muon.optim.stepping.flat import Flat
 from mlip_muon.optim.structure.blocks import matrices
 from mlip_muon.optim.structure.tiles import tiles
 from tests.optim.reference import Count, assert_same, run

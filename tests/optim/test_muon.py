@@ -6,8 +6,8 @@ from torch import nn
 
 from mlip_muon import Muon, orthogonalize, param_groups
 from mlip_muon.nn import IrrepsLinear
-from mlip_muon.optim.engine import clustering
 from mlip_muon.optim.rules import newton_schulz
+from mlip_muon.optim.stepping import clustering
 from tests.optim import reference
 from tests.optim.reference import assert_same, run, set_gradients, weights, zoo, zoo_blocks
 

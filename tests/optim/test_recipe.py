@@ -9,9 +9,9 @@ from ase.data import atomic_numbers, chemical_symbols
 from torch import nn
 
 from mlip_muon import Auto, param_groups
-from mlip_muon.optim.rules.auto import elements
-from mlip_muon.optim.rules.auto.elements import place
-from mlip_muon.optim.structure.elements import NUMBERS, elements_of
+from mlip_muon.optim.rules.auto import periodic_table
+from mlip_muon.optim.rules.auto.periodic_table import place
+from mlip_muon.optim.structure.atomic_numbers import NUMBERS, elements_of
 from tests.optim.reference import assert_same, run, set_gradients, through_a_file, weights, zoo
 
 NAMES = sorted(chemical_symbols[19:39])
@@ -32,7 +32,7 @@ def changes(names, absent=(), masked=(), count=20, **options):
 
 
 def test_many_elements_share_the_sum_of_their_steps_and_have_a_shorter_momentum(monkeypatch):
-    monkeypatch.setattr(elements, "neighbours", lambda numbers: torch.zeros(20, 20))
+    monkeypatch.setattr(periodic_table, "neighbours", lambda numbers: torch.zeros(20, 20))
     shared, _ = changes(NAMES, [0, 7], momentum=0.6)
     own, _ = changes(None, [0, 7], momentum=0.6)
     assert shared[7].all() and not own[7].any()

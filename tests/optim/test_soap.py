@@ -3,8 +3,8 @@ import torch
 from torch import nn
 
 from mlip_muon import SOAP
-from mlip_muon.optim.engine import clustering
 from mlip_muon.optim.rules import eigenbasis
+from mlip_muon.optim.stepping import clustering
 from tests.optim import reference
 from tests.optim.reference import assert_same, run, set_gradients, weights, zoo, zoo_blocks
 

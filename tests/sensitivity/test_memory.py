@@ -17,7 +17,7 @@ from torch.distributed.checkpoint import state_dict as sharded
 
 from mlip_muon import Auto, remember
 from mlip_muon.errors import InputError
-from mlip_muon.optim.engine.projection import unpacked
+from mlip_muon.optim.stepping.projection import unpacked
 from mlip_muon.potential import ModelConfig, Potential
 from mlip_muon.potential.forces import forces_of
 from mlip_muon.sensitivity import kronecker

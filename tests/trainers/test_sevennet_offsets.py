@@ -7,7 +7,7 @@ import yaml
 from ase.io import jsonio
 
 from mlip_muon import Auto
-from mlip_muon.optim.structure.elements import elements_of
+from mlip_muon.optim.structure.atomic_numbers import elements_of
 from mlip_muon.trainers import sevennet
 from mlip_muon.trainers.sevennet_model import trained_elements
 from tests.conftest import ROOT

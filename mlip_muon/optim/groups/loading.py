@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from mlip_muon.optim.engine.blocks import TILES
-from mlip_muon.optim.engine.consolidation import SHARE
 from mlip_muon.optim.groups.split import UNNAMED, Group, entries_of
+from mlip_muon.optim.stepping.batches import TILES
+from mlip_muon.optim.stepping.consolidation import SHARE
 from mlip_muon.optim.structure.plan import Entry
 from mlip_muon.optim.structure.routing import LAZY
 

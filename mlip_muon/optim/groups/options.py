@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from mlip_muon.optim.engine.schedule import COUNTERS
-from mlip_muon.optim.engine.stepper import CheckedGroup
 from mlip_muon.optim.groups.split import Group, check_supported, entries_of, matches_its_plan
 from mlip_muon.optim.rules.adamw import AdamW
 from mlip_muon.optim.rules.options import Option
 from mlip_muon.optim.rules.rule import Rule
 from mlip_muon.optim.rules.sgd import SGD
+from mlip_muon.optim.stepping.schedule import COUNTERS
+from mlip_muon.optim.stepping.stepper import CheckedGroup
 from mlip_muon.optim.structure.layouts.registry import ROUTING
 from mlip_muon.optim.structure.parameters import can_train
 from mlip_muon.optim.structure.plan import Entry

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mlip_muon.optim.engine.blocks import TILES
-from mlip_muon.optim.engine.consolidation import SHARE
 from mlip_muon.optim.groups.loading import refusal
 from mlip_muon.optim.rules.auto import step_size
 from mlip_muon.optim.rules.auto.recipe import TILE
+from mlip_muon.optim.stepping.batches import TILES
+from mlip_muon.optim.stepping.consolidation import SHARE
 from mlip_muon.optim.structure.blocks import Matrix, matrices
 from mlip_muon.optim.structure.plan import Entry
 from mlip_muon.optim.structure.tiles import Span, windows

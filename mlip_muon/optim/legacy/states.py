@@ -7,8 +7,6 @@ from typing import Any
 import torch
 
 from mlip_muon.errors import check_format
-from mlip_muon.optim.engine.blocks import TILES
-from mlip_muon.optim.engine.schedule import next_rate
 from mlip_muon.optim.groups.loading import Saved, other_sizes, refusal
 from mlip_muon.optim.groups.options import FORMAT, RECORD
 from mlip_muon.optim.groups.split import Group
@@ -16,6 +14,8 @@ from mlip_muon.optim.legacy.frozen import take_in_frozen, without_guests
 from mlip_muon.optim.legacy.plans import keyed_by_plan
 from mlip_muon.optim.legacy.recipes import under_todays_recipe
 from mlip_muon.optim.rules.options import plain
+from mlip_muon.optim.stepping.batches import TILES
+from mlip_muon.optim.stepping.schedule import next_rate
 from mlip_muon.optim.structure.blocks import slice_pair
 from mlip_muon.optim.structure.layouts.registry import ROUTING
 from mlip_muon.optim.structure.plan import Entry

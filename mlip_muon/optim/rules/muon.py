@@ -36,7 +36,7 @@ class MuonOptions(Iteration):
         return None
 
 
-class Muon(Rule[MuonOptions]):
+class MuonRule(Rule[MuonOptions]):
     name, options_type = "muon", MuonOptions
 
     def __init__(self, blocks: Blocks, weights: Tensor, options: MuonOptions) -> None:

@@ -69,7 +69,7 @@ def rate(default: float) -> Any:
 class Options:
     """The base of a rule's options.
 
-    The engine applies `lr`, `lr_ratio`, `anneal` and `weight_decay`, so a rule only declares them.
+    The stepper applies `lr`, `lr_ratio`, `anneal` and `weight_decay`, so a rule only declares them.
     """
 
     @classmethod

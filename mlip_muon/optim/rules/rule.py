@@ -1,4 +1,4 @@
-"""The interface between the mathematics and the engine."""
+"""The interface between the mathematics and the stepper."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
@@ -16,7 +16,7 @@ class Step(NamedTuple):
 
     count: Tensor  # type: ignore[assignment]  # of the steps that were taken before this one
     taken: Tensor  # 1; or 0 in a skipped step, whose gradient and scheduled options are 0 too
-    rate: Tensor  # by which the engine will multiply the update
+    rate: Tensor  # by which the stepper will multiply the update
     last_rate: Tensor  # of the last step that was taken, or 0
 
 

@@ -41,7 +41,7 @@ class SOAPOptions(Options):
     orthogonalize: bool = option(False, FLAG)
 
 
-class SOAP(Rule[SOAPOptions]):
+class SOAPRule(Rule[SOAPOptions]):
     name, options_type, squares_gradient = "soap", SOAPOptions, True
     stored_as: ClassVar = {"exp_avg_sq": "second"}
     norms: Tensor

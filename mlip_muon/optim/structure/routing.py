@@ -8,8 +8,8 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from mlip_muon.optim.structure.atomic_numbers import elements_of
 from mlip_muon.optim.structure.blocks import Block, check_cover, matrices
-from mlip_muon.optim.structure.elements import elements_of
 from mlip_muon.optim.structure.layouts.registry import Embedding, Layout, PerElement, layouts_of
 from mlip_muon.optim.structure.parameters import type_names, walk
 from mlip_muon.optim.structure.plan import Entry, Plan

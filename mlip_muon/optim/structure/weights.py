@@ -8,26 +8,26 @@ from torch import Tensor
 from mlip_muon.optim import _torch
 from mlip_muon.optim.structure.blocks import Block
 
-Matrices = Mapping[Tensor, Sequence[Block]]
+BlocksOf = Mapping[Tensor, Sequence[Block]]
 SIDES = 4, 256  # rows: fewer say nothing, and more only take longer
 DEVIATIONS = 3  # by which one draw in 400 is off
 MANY_ENTRIES = 512  # from which the size of a draw is sure to a tenth
 
 
-def _whole(matrices: Matrices) -> Iterator[tuple[Tensor, Tensor, Sequence[Block]]]:
+def _whole(matrices: BlocksOf) -> Iterator[tuple[Tensor, Tensor, Sequence[Block]]]:
     """With each one's values in a vector. If they are sharded, every process must ask."""
     for p, blocks in matrices.items():
         if _torch.has_values(p) and p.numel():
             yield p, _torch.whole(_torch.local(p), p).detach().reshape(-1), blocks
 
 
-def sizes(matrices: Matrices) -> list[float]:
+def sizes(matrices: BlocksOf) -> list[float]:
     """The root mean square of each parameter that is neither zero nor infinite."""
     found = (flat.square().mean().sqrt().item() for _, flat, _ in _whole(matrices))
     return [x for x in found if 0 < x < torch.inf]
 
 
-def are_trained(matrices: Matrices) -> bool:
+def are_trained(matrices: BlocksOf) -> bool:
     """Rows that were drawn independently are uncorrelated, and training correlates them.
 
     The blocks' mean deviation decides. It must be beyond chance, and more than an eighth of the
@@ -38,7 +38,7 @@ def are_trained(matrices: Matrices) -> bool:
     return abs(total) > max(2.5 * len(found) ** 0.5, len(found))
 
 
-def new_layers(matrices: Matrices) -> set[Tensor]:
+def new_layers(matrices: BlocksOf) -> set[Tensor]:
     """Those of a trained model that are still as they were drawn, such as a fresh head.
 
     Zeros and `nn.Linear`'s draws are unmistakable. e3nn's have uncorrelated entries of size 1, and

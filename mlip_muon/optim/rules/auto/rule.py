@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mlip_muon.optim.rules import eigenbasis
-from mlip_muon.optim.rules.auto import elements, kernel, recipe, step_size
+from mlip_muon.optim.rules.auto import kernel, periodic_table, recipe, step_size
 from mlip_muon.optim.rules.auto.matrices import Batched, Coefficients, Matrices, joined
 from mlip_muon.optim.rules.auto.recipe import AutoOptions
 from mlip_muon.optim.rules.eigenbasis import State
@@ -16,7 +16,7 @@ from mlip_muon.optim.rules.rule import Blocks, Rule, Step
 FEW_ENTRIES = 16  # fewer say little of how they were drawn
 
 
-class Auto(Rule[AutoOptions]):
+class AutoRule(Rule[AutoOptions]):
     """The elements of a block share its statistics, and each has its own momentum and history."""
 
     name, options_type, squares_gradient = "auto", AutoOptions, True
@@ -33,7 +33,7 @@ class Auto(Rule[AutoOptions]):
         is_readout = (outputs <= recipe.FEW_OUTPUTS) & self.rotates
         speeds = torch.ones_like(outputs).masked_fill_(outputs == 1, recipe.SLOW)
         self.scales = speeds * entries.sqrt()
-        self.sharing = elements.Sharing(blocks, entries, may_share=not options.pretrained)
+        self.sharing = periodic_table.Sharing(blocks, entries, may_share=not options.pretrained)
         # Longer steps would blow up a hidden layer. The output is linear in a readout.
         self.longest = recipe.STEP / speeds * torch.where(is_readout, recipe.READOUT_ROOM, 1)
 
@@ -95,7 +95,7 @@ class Auto(Rule[AutoOptions]):
         return (recipe.TILE, recipe.TILE) if cls.rotates else (inputs, outputs)
 
 
-class Entrywise(Auto):
+class Entrywise(AutoRule):
     """For biases, gains and shifts: the same, with no rotation and no tiles. Each is a column."""
 
     name, rotates = "entrywise", False
@@ -112,7 +112,7 @@ class Entrywise(Auto):
         return False
 
 
-Auto.entrywise = Entrywise
+AutoRule.entrywise = Entrywise
 
 
 def start_long(state: Mapping[str, Tensor], typical_size: float) -> None:

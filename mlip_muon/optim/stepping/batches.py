@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlip_muon.optim.engine.buckets import Buckets, Member
-from mlip_muon.optim.engine.flat import Flat
-from mlip_muon.optim.engine.parts import state_shapes
 from mlip_muon.optim.rules.rule import Piece, Rule
+from mlip_muon.optim.stepping.buckets import Buckets, Placement
+from mlip_muon.optim.stepping.flat import Flat
+from mlip_muon.optim.stepping.parts import state_shapes
 
 TILES = "tiles"  # the key of their number, in the state of a rule that processes can share
 
 
-class Blocks(Buckets):
+class Batches(Buckets):
     """`stored` has each parameter's views of the state, unpadded. They are never replaced."""
 
     def __init__(
@@ -49,7 +49,7 @@ class Blocks(Buckets):
     def pieces(self) -> list[list[tuple[tuple[int, int], list[Piece]]]]:
         return [[x for member in y.members for x in self._placed(member)] for y in self.buckets]
 
-    def _placed(self, member: Member) -> Iterator[tuple[tuple[int, int], list[Piece]]]:
+    def _placed(self, member: Placement) -> Iterator[tuple[tuple[int, int], list[Piece]]]:
         count, inputs, outputs = member.matrix.shape
         order = -1 if inputs > outputs else 1
         for k in range(0, count, member.elements):

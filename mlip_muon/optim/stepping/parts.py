@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from mlip_muon.optim.engine.clustering import Size
 from mlip_muon.optim.rules.rule import Rule
+from mlip_muon.optim.stepping.clustering import Size
 from mlip_muon.optim.structure.blocks import Block, Matrix, matrices
 from mlip_muon.optim.structure.plan import Entry, describe
 from mlip_muon.optim.structure.tiles import tiles

@@ -11,17 +11,19 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mlip_muon.optim import _torch
-from mlip_muon.optim.engine.blocks import TILES
-from mlip_muon.optim.engine.driver import Gradients, present
-from mlip_muon.optim.engine.exchange import Exchange, Holding, Replicated, Sharded
-from mlip_muon.optim.engine.parts import parts_of, state_shapes, state_size
-from mlip_muon.optim.engine.stepper import CheckedGroup, Stepper, checked_gradients
 from mlip_muon.optim.rules.rule import Rule
+from mlip_muon.optim.stepping.batches import TILES
+from mlip_muon.optim.stepping.driver import Gradients, present
+from mlip_muon.optim.stepping.exchange import Exchange, Holding, Replicated, Sharded
+from mlip_muon.optim.stepping.parts import parts_of, state_shapes, state_size
+from mlip_muon.optim.stepping.stepper import CheckedGroup, Stepper, checked_gradients
 from mlip_muon.optim.structure.blocks import Block, Matrix
 from mlip_muon.optim.structure.plan import Entry
 
 
-class Member(NamedTuple):
+class Tiled(NamedTuple):
+    """A parameter, and its tiles."""
+
     row: int  # of its group
     parameter: Tensor
     entry: Entry
@@ -32,7 +34,7 @@ class Member(NamedTuple):
 class Pool(NamedTuple):
     """Parameters that move together. The rule sees `changes`, which start at zero, as weights."""
 
-    members: list[Member]
+    members: list[Tiled]
     exchange: Exchange
     changes: Tensor
     grads: Tensor
@@ -61,16 +63,16 @@ def partition(costs: Sequence[int], processes: int) -> list[int]:
     return owners
 
 
-def _members(checked: Sequence[CheckedGroup]) -> Iterator[Member]:
+def _members(checked: Sequence[CheckedGroup]) -> Iterator[Tiled]:
     for row, (rule, values, entries, _) in enumerate(checked):
         options = rule.options_type.read(values)
         for p, entry in entries.items():
             parts = parts_of(entry, its_rule := rule.for_blocks(bool(entry.blocks)), options)
             shapes = state_shapes(its_rule, options)
-            yield Member(row, p, entry, parts, [state_size(part, shapes) for part in parts])
+            yield Tiled(row, p, entry, parts, [state_size(part, shapes) for part in parts])
 
 
-def _holding(member: Member, group: Any) -> Holding:
+def _holding(member: Tiled, group: Any) -> Holding:
     p, size = member.parameter, dist.get_world_size(group)
     if not _torch.is_sharded(p):
         return Holding(p, [])
@@ -107,11 +109,11 @@ class SharedStepper(Stepper):
         tiles = [(x.parameter, k) for x in members for k in range(len(x.parts))]
         owners = partition([cost for x in members for cost in x.costs], process_group.size())
         self._owners = dict(zip(tiles, owners, strict=True))
-        alike: dict[Any, list[Member]] = {}
+        alike: dict[Any, list[Tiled]] = {}
         for x in members:
             p = x.parameter
             alike.setdefault((_torch.is_sharded(p), p.device, p.dtype), []).append(x)
-        self._copies: list[tuple[Member, int, Tensor]] = []
+        self._copies: list[tuple[Tiled, int, Tensor]] = []
         self.pools = [self._pool(its) for its in alike.values()]
 
         own = [x._replace(rule=_untiled(x.rule), entries={}) for x in checked]
@@ -128,7 +130,7 @@ class SharedStepper(Stepper):
             state[x.parameter] |= {f"{key.removesuffix('0')}{k}": view for key, view in found}
         self.state = state
 
-    def _pool(self, members: list[Member]) -> Pool:
+    def _pool(self, members: list[Tiled]) -> Pool:
         claims: list[list[tuple[int, int]]] = [[] for _ in range(self.group.size())]
         for index, x in enumerate(members):
             for k in range(len(x.parts)):

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from mlip_muon.optim import _torch
-from mlip_muon.optim.engine.blocks import TILES, Blocks
-from mlip_muon.optim.engine.flat import Flat
-from mlip_muon.optim.engine.parts import parts_of
 from mlip_muon.optim.rules.rule import Rule, Step
+from mlip_muon.optim.stepping.batches import TILES, Batches
+from mlip_muon.optim.stepping.flat import Flat
+from mlip_muon.optim.stepping.parts import parts_of
 from mlip_muon.optim.structure.plan import Entry
 
 Gradients = list[Tensor | None]
@@ -41,7 +41,7 @@ class Driver:
         shapes = [entry.shape for entry in self.entries]
         flat = Flat(shapes, [parts_of(entry, rule, options) for entry in self.entries])
         self.vector = self.params[0].new_zeros(flat.size)
-        self.blocks = Blocks(flat, self.vector, rule, options, values["elements"])
+        self.blocks = Batches(flat, self.vector, rule, options, values["elements"])
         self.views, self._bits = self.blocks.views(self.vector), self.vector.view(torch.int32)
         _torch.copy_all(self.views, self.params)
         self.rule = rule(self.blocks, self.vector, options)

@@ -1,4 +1,4 @@
-"""Keep the engine in step with `param_groups` and `state`, which users and schedulers edit."""
+"""Keep the stepper in step with `param_groups` and `state`, which users and schedulers edit."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlip_muon.optim.engine.consolidation import whole_state
-from mlip_muon.optim.engine.schedule import COUNTERS, SQUARED_RATES
-from mlip_muon.optim.engine.sharing import SharedStepper
-from mlip_muon.optim.engine.sizes import RateCheck
-from mlip_muon.optim.engine.stepper import CheckedGroup, Stepper, is_capturing
-from mlip_muon.optim.engine.watched import Watched, WatchedState
+from mlip_muon.optim.stepping.consolidation import whole_state
+from mlip_muon.optim.stepping.schedule import COUNTERS, SQUARED_RATES
+from mlip_muon.optim.stepping.sharing import SharedStepper
+from mlip_muon.optim.stepping.sizes import RateCheck
+from mlip_muon.optim.stepping.stepper import CheckedGroup, Stepper, is_capturing
+from mlip_muon.optim.stepping.watched import Watched, WatchedState
 
 Group = dict[str, Any]
 State = Mapping[Tensor, Mapping[str, Any]]
@@ -20,10 +20,10 @@ RECAPTURE = "To change it, take a step that is not captured, make the change, an
 
 
 class Binding:
-    """The state's tensors, and the groups' counters, are views of the engine's memory.
+    """The state's tensors, and the groups' counters, are views of the stepper's memory.
 
     A scheduled option is written through to the device when it is set. After any other edit, the
-    engine is built anew from what the groups and the state then hold.
+    stepper is built anew from what the groups and the state then hold.
 
     Args:
         check: Takes a group, its name for a message, and the parameters to leave out.
@@ -70,7 +70,7 @@ class Binding:
     def build(
         self, groups: list[Group], state: State, waiting: set[Tensor], where: str = "group"
     ) -> Stepper:
-        """Check the groups, and start an engine from them. It changes nothing."""
+        """Check the groups, and start a stepper from them. It changes nothing."""
         checked = [self.check(x, f"{where} {k}", waiting) for k, x in enumerate(groups)]
         given = checked, groups, self.compile
         stepper = (
@@ -85,7 +85,7 @@ class Binding:
 
     @torch.no_grad()
     def bind(self, new: Stepper, groups: list[Group], given: list[Group], state: State) -> None:
-        """Go on with an engine that was built from `given` and `state`. `groups` become those."""
+        """Go on with a stepper that was built from `given` and `state`. `groups` become those."""
         if self.stepper and self.stepper.structure == new.structure:
             self.stepper.continue_from(new)  # a compiled or captured step stays valid
         else:

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mlip_muon.optim.engine.clustering import Size, bound, cluster, costs_on
-from mlip_muon.optim.engine.flat import Flat
+from mlip_muon.optim.stepping.clustering import Size, bound, cluster, costs_on
+from mlip_muon.optim.stepping.flat import Flat
 from mlip_muon.optim.structure.blocks import Matrix, Shape
 
 
-class Member(NamedTuple):
+class Placement(NamedTuple):
     """`matrix.shape[0]` matrices of one parameter, which lie together in a bucket."""
 
     parameter: int
@@ -42,7 +42,7 @@ class Segment(NamedTuple):
     shape: Shape  # as it lies in memory
     spare: int  # entries of the bucket's side that are past the last whole run
     rows: slice
-    members: list[Member]
+    members: list[Placement]
 
     def within(self, batch: Tensor) -> Tensor:
         part = batch if self.shape[0] == batch.shape[0] else batch[self.rows]
@@ -53,7 +53,7 @@ class Segment(NamedTuple):
 class Bucket(NamedTuple):
     shape: tuple[int, int, int, int]  # count, elements, rows, cols
     segments: list[Segment]
-    members: list[Member]
+    members: list[Placement]
 
 
 class Buckets:
@@ -64,7 +64,7 @@ class Buckets:
     ) -> None:
         self.flat = flat
         found = [
-            Member(k, order, matrix, matrix.shape[0] if by_element else 1)
+            Placement(k, order, matrix, matrix.shape[0] if by_element else 1)
             for k, its in enumerate(flat.parts)
             for order, matrix in enumerate(its)
         ]
@@ -99,8 +99,8 @@ class Buckets:
             offsets[segment.lane] += count * runs
         self.bounds = torch.tensor(bounds, device="cpu").t().flatten().to(device)
 
-    def _bucket(self, members: list[Member]) -> Bucket:
-        def way(member: Member) -> tuple[int, bool]:
+    def _bucket(self, members: list[Placement]) -> Bucket:
+        def way(member: Placement) -> tuple[int, bool]:
             return self.flat.lane_of[member.parameter], member.is_transposed
 
         members = sorted(members, key=way)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mlip_muon.errors import InputError, check_format
 from mlip_muon.optim import _torch
-from mlip_muon.optim.engine.projection import FORMAT, Projection, check_shapes, unpacked
+from mlip_muon.optim.stepping.projection import FORMAT, Projection, check_shapes, unpacked
 
 WHOLE_WEIGHTS = "keep needs whole weights on each process. Use DDP in place of fully_shard."
 

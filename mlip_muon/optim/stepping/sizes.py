@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from mlip_muon.optim import _torch
-from mlip_muon.optim.engine.schedule import next_rate
-from mlip_muon.optim.engine.stepper import Stepper
+from mlip_muon.optim.stepping.schedule import next_rate
+from mlip_muon.optim.stepping.stepper import Stepper
 from mlip_muon.optim.structure.blocks import Block, matrices
 
 DWARFED = 1 / 3  # of a block's size; SchNet diverged at about a half
@@ -39,7 +39,7 @@ class RateCheck:
         self._largest: dict[int, tuple[float, str, float]] = {}
 
     def measure(self, stepper: Stepper) -> None:
-        """Read the weights of a new engine, and its rates, which may be tensors."""
+        """Read the weights of a new stepper, and its rates, which may be tensors."""
         self._largest = {}
         for row, driver in () if self._has_warned else stepper.drivers:
             if driver.rule.norms is None or not _torch.has_values(driver.vector):

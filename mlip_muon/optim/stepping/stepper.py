@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from mlip_muon.optim import _torch
-from mlip_muon.optim.engine.driver import Driver, Gradients, present
-from mlip_muon.optim.engine.schedule import COMMON, Schedule
 from mlip_muon.optim.rules.options import Option
 from mlip_muon.optim.rules.rule import Rule
+from mlip_muon.optim.stepping.driver import Driver, Gradients, present
+from mlip_muon.optim.stepping.schedule import COMMON, Schedule
 from mlip_muon.optim.structure.plan import Entry
 
 

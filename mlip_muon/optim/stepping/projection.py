@@ -16,9 +16,9 @@ from torch.nn.functional import pad
 
 from mlip_muon.errors import InputError
 from mlip_muon.optim import _torch
-from mlip_muon.optim.engine.buckets import Buckets
-from mlip_muon.optim.engine.flat import Flat
 from mlip_muon.optim.rules.eigenbasis import rotate, rotate_back
+from mlip_muon.optim.stepping.buckets import Buckets
+from mlip_muon.optim.stepping.flat import Flat
 from mlip_muon.optim.structure.blocks import Block, Matrix
 from mlip_muon.optim.structure.parameters import flatten, unflatten
 
