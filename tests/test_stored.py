@@ -105,6 +105,22 @@ def test_another_selection_is_not_taken_for_an_older_routing():
         SOAP(model).load_state_dict(excluded)
 
 
+def test_a_state_from_before_a_layout_changed_keeps_its_blocks_if_they_cover_the_weight():
+    """The contraction was one block. Any layer of that shape with other blocks will do."""
+    stored, layer = load(FIRST.with_name("5") / "contraction.pt")["optimizer"], nn.Module()
+    layer.weight = nn.Parameter(torch.randn(2, 6, 4))
+    layer.weight_index_slices = [(slice(0, 16), (4, 4)), (slice(16, 48), (8, 4))]
+    (optimizer := Auto(layer)).load_state_dict(stored)
+    assert optimizer.plan["weight"].describe_blocks() == "2*(6x4)"
+    assert_same(
+        optimizer.state[layer.weight]["second_0"].float(), stored["state"][0]["second_0"].float()
+    )
+    (group,) = stored["param_groups"]
+    group["plan"] = [(*group["plan"][0][:-1], [(0, (2, 6, 4), (0, 4, 1), (0, 0))])]
+    with pytest.raises(ValueError, match="do not cover"):
+        Auto(layer).load_state_dict(stored)
+
+
 def partly_frozen(case):
     stored = load(FIRST.with_name("5") / "frozen.pt")[case]
     model = nn.Sequential(nn.Embedding(3, 4), nn.Linear(4, 3), nn.Linear(3, 3)).double()
@@ -142,7 +158,7 @@ def test_a_thawed_parameter_for_which_such_a_state_has_no_group_asks_for_one():
     optimizer.add_param_group({"params": [model[0].weight], "use_muon": False})
     train(model, optimizer, [3])
     assert not any(x.equal(stored["before"][name]) for name, x in weights(model).items())
-    with pytest.raises(ValueError, match=r"lacks 0\.weight"):
+    with pytest.raises(ValueError, match=r"lacks 1\.weight"):
         SOAP(model).load_state_dict(stored["optimizer"])
 
 
@@ -164,8 +180,9 @@ def test_an_optimizer_that_was_pickled_whole_continues(name):
     torch.testing.assert_close(parameters, after)
 
 
-def test_a_pickled_optimizer_still_takes_in_what_is_unfrozen():
-    pickled = torch.load(FIRST.with_name("5") / "pickled.pt", weights_only=False)
+@pytest.mark.parametrize("name", ["pickled.pt", "pickled-guest.pt"])
+def test_a_pickled_optimizer_still_takes_in_what_is_unfrozen(name):
+    pickled = torch.load(FIRST.with_name("5") / name, weights_only=False)
     for parameters, optimizer, after in pickled:
         start = [p.detach().clone() for p in parameters]
         run(nn.ParameterList(parameters).requires_grad_(), optimizer, range(3, 6))
@@ -201,7 +218,13 @@ def test_a_checkpoint_resumes_to_the_same_model(folder, tmp_path):
         shutil.copy(folder / name, tmp_path)
     assert main(["train", str(FIRST / "frames.xyz"), "--out", str(tmp_path), "--resume"]) == 0
     resumed, unbroken = (load_potential(x / "model.safetensors") for x in (tmp_path, folder))
-    torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), atol=1e-5, rtol=0)
+    if folder.name != "4":
+        torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), atol=1e-5, rtol=0)
+        return
+    # It ran Auto, and goes on under today's recipe.
+    first, last = (load(x / "checkpoint.pt")["trainer"] for x in (folder, tmp_path))
+    assert {x["steps"] for x in last["optimizer"]["param_groups"]} == {4}
+    assert_like_change(first["model"], weights(resumed), weights(unbroken))
 
 
 def test_a_checkpoint_of_format_6_resumes_with_its_own_split(tmp_path):

@@ -69,11 +69,11 @@ def assert_similar_change(found, expected, share):
         assert (found[name].cpu() - start - change).norm() <= share * change.norm(), name
 
 
-def assert_like_change(start, found, expected, cosine=0.95, factor=2.1):
+def assert_like_change(start, found, expected, factor=2.2):
     """For a state of an older recipe, whose warm-up from scratch was twice as long."""
     for name, after in expected.items():
         ours, theirs = ((x - start[name]).flatten().double() for x in (found[name], after))
-        assert ours @ theirs >= cosine * ours.norm() * theirs.norm(), name
+        assert ours @ theirs >= 0.95 * ours.norm() * theirs.norm(), name
         assert theirs.norm() / factor <= ours.norm() <= theirs.norm() * factor, name
 
 

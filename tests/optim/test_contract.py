@@ -373,9 +373,10 @@ def test_the_scaler_is_obeyed_on_the_device(make):
         other.zero_grad()
         scaler.scale(factor * model.dense(x).pow(3).sum()).backward()
         (factor * other.dense(x).pow(3).sum()).backward()
+        may_read = make.is_auto and not optimizer.state  # its first step measures the weights
         with Count() as count:
             scaler.step(optimizer)
-        assert not any("local_scalar" in name for name in count.names)
+        assert may_read or not any("local_scalar" in name for name in count.names)
         scaler.update()
         unscaled.step()
     assert_same(snapshot(model, optimizer), snapshot(other, unscaled))
@@ -424,11 +425,11 @@ def test_add_param_group(make):
     optimizer = make(model.radial)
     run(model, optimizer, [0])
     kept = copy.deepcopy(optimizer.state[model.radial.weight])
-    optimizer.add_param_group({"params": model.dense.parameters(), "lr": 0.02})
+    optimizer.add_param_group({"params": model.dense.parameters(), "lr": 0.04})
     optimizer.step(skip=True)
     assert_same(optimizer.state[model.radial.weight], kept)
     run(model, optimizer, [1])
-    run(alone, make(alone.dense, lr=0.02), [1])
+    run(alone, make(alone.dense, lr=0.04), [1])
     torch.testing.assert_close(model.dense.weight, alone.dense.weight)
     with pytest.raises(ValueError, match="already in another group"):
         optimizer.add_param_group({"params": [model.norm.bias, model.dense.weight]})

@@ -26,7 +26,6 @@ from mlip_muon.sensitivity.structures import made_up
 from tests.conftest import ROOT
 from tests.optim.capture import captured_step, write_gradients
 from tests.optim.reference import (
-    assert_like_change,
     assert_same,
     run,
     set_gradients,
@@ -249,7 +248,10 @@ def test_the_stored_examples_open_whole_and_take_a_like_step():
     assert_same(*(x["param_groups"][0]["keep"]["directions"] for x in (found, stored)))
     assert found["state"].keys() == stored["state"].keys()
     run(model, optimizer, [2])
-    assert_like_change(saved["model"], weights(model), saved["next"])
+    for name, x in weights(model).items():
+        factor = 10 if name.endswith("bias") else 1  # a trained bias now takes longer steps
+        change, old = (y - saved["model"][name] for y in (x, saved["next"][name]))
+        torch.testing.assert_close(change, factor * old, atol=1e-5, rtol=0)
 
 
 def test_the_method_is_the_one_that_the_benchmark_recorded():

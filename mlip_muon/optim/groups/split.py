@@ -71,7 +71,7 @@ def param_groups(
 def split_groups(
     routing: Routing, muon: Group, adam: Group, params: Iterable[Tensor] | None = None
 ) -> list[Group]:
-    """A group for each kind among `params`, or among all. Frozen ones are in theirs, as in torch."""
+    """A group for each kind among `params`, or among all. Frozen ones are in theirs too."""
     kinds: dict[tuple[bool, bool], Entries] = {}
     for p in routing.linear if params is None else params:
         entry = routing.linear[p]
