@@ -284,7 +284,8 @@ class BlockOptimizer(_torch.Optimizer):
             saved = hook(self, saved) or saved
         saved = upgraded(saved, self.param_groups)
         owns, count = self._arranged_as(saved["param_groups"]), len(self.param_groups)
-        groups, state, rates = [], {}, []
+        state: dict[Tensor, Any] = {}
+        groups, rates = [], []
         for own, stored in zip(owns, saved["param_groups"], strict=True):
             group = {**own, **stored, **as_group(entries_of(own))}
             group.pop("keep", None)
