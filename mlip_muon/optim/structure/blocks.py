@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from mlip_muon.optim._torch import has_values
+
 Shape = tuple[int, int, int]  # count, inputs, outputs
 
 
@@ -148,6 +150,8 @@ def slice_pair(entry: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
 def check_cover(name: str, blocks: Sequence[Block], numel: int) -> None:
     """Refuse blocks that miss an entry of the parameter, share one, or reach outside it."""
     index = torch.cat([m.positions().flatten() for m in matrices(blocks)])
+    if not has_values(index):  # under torch's fake tensors
+        return
     index = index[index != -1]
     if len(index) != numel or index.min() < 0 or index.max() >= numel or index.bincount().max() > 1:
         raise ValueError(
