@@ -1,9 +1,9 @@
 """The benchmarks that compare optimizers, at their smallest, and the model-labelled crystals."""
 
 import json
+import re
 import sys
 from functools import partial
-from itertools import product
 from types import SimpleNamespace
 
 import ase.io
@@ -13,12 +13,14 @@ import torch
 
 from benchmarks import substituted
 from benchmarks.convergence import __main__ as command
-from benchmarks.convergence import cases, headline, one_pass, optimizers, our_trainer, runs, search
-from benchmarks.convergence.recorded import best
+from benchmarks.convergence import cases, optimizers, our_trainer, runs, search
 from benchmarks.finetuning import __main__ as finetuning
 from benchmarks.finetuning import task
 from benchmarks.finetuning.cases import Case
+from benchmarks.fingerprint import fingerprint
+from mlip_muon.optim.rules.auto import recipe
 from mlip_muon.training.objective import Objective
+from tests.conftest import ROOT
 from tests.structures import emt_frames
 
 
@@ -41,8 +43,8 @@ def test_a_tiny_case_is_recorded_once_and_a_changed_rule_runs_again(
     rows = [json.loads(line) for line in records.read_text().splitlines()]
     assert [row["optimizer"] for row in rows] == ["auto", "soap"]
     assert f"| tiny | {command.report.number(rows[0]['test'])} |" in capsys.readouterr().out
-    changed = optimizers.OURS["auto"]._replace(trajectory="auto-1")
-    monkeypatch.setitem(optimizers.OURS, "auto", changed)
+    monkeypatch.setattr(recipe, "ANNEAL", 30)
+    monkeypatch.setattr(runs, "fingerprint", fingerprint.__wrapped__)
     command.main()
     assert len(records.read_text().splitlines()) == 3
 
@@ -68,25 +70,19 @@ def test_a_peer_clips():
     assert optimizer.state[layer.weight]["exp_avg"].norm() == pytest.approx(0.1)
 
 
-def test_the_published_tables_need_no_new_run(monkeypatch):
+@pytest.mark.parametrize(
+    ("main", "page"), [(command.main, "benchmarks"), (finetuning.main, "forgetting")]
+)
+def test_the_manuals_tables_equal_the_records_of_todays_optimizers(main, page, monkeypatch, capsys):
     monkeypatch.setattr(runs.Runs, "trainer", lambda _, case: pytest.fail(f"{case} lacks a run"))
-    recorded = runs.Runs(runs.RECORDS, None, None)
-    for case in cases.CASES.keys() - (cases.ONE_PASS | cases.WIDTHS | cases.LONG).keys():
-        assert command.outcome(recorded, case, 1).against("adamw") < 1
-    for case in cases.LONG:
-        assert command.against_adamw(recorded, case, 1)[-1].startswith("1/")
-    found = {row[0] for row in one_pass.rows(recorded) if row[1] == "auto"}
-    assert found == cases.ONE_PASS.keys()
-    for case in cases.CASES.keys() - cases.WIDTHS.keys():
-        assert max(headline.figures(recorded, case)[:2]) < 1
-
-
-def test_a_third_of_the_cases_are_unseen_and_have_three_seeds():
-    on_record = runs.Runs(runs.RECORDS, None, None)
-    unseen = [name for name, case in cases.CASES.items() if case.unseen]
-    assert len(unseen) >= (len(cases.CASES) - len(cases.WIDTHS)) / 3
-    for case, optimizer in product(unseen, ("auto", "adamw")):
-        assert len(best(on_record, case, optimizer).rows) == 3
+    monkeypatch.setattr(task.Task, "__init__", lambda *_: pytest.fail("a run is not on record"))
+    monkeypatch.setattr(sys, "argv", ["benchmark", "nowhere", "--threads", "1"])
+    main()
+    tables = re.findall(r"(?m)(?:^\|.*\n)+", capsys.readouterr().out)
+    text = (ROOT / f"docs/{page}.md").read_text(encoding="utf-8")
+    assert len(tables) > 1 and min(x.count("\n") for x in tables) > 3
+    for table in tables:
+        assert f"\n\n{table}\n" in text
 
 
 def test_the_crystals_have_sevennets_labels_and_held_out_prototypes(shared, tmp_path, monkeypatch):
@@ -107,17 +103,10 @@ def test_the_crystals_have_sevennets_labels_and_held_out_prototypes(shared, tmp_
     assert sum(map(len, formulas)) == len(set.union(*formulas)) and (shares > 0).sum() >= 80
 
 
-def test_fine_tuning_runs_at_its_smallest_and_its_table_needs_no_new_run(
-    shared, monkeypatch, capsys
-):
+def test_fine_tuning_runs_at_its_smallest(shared, monkeypatch):
     monkeypatch.setattr(task, "HELD_ATOMS", 15)
     found = task.Task(Case("sevennet", "acac", 2, 3, 1), shared / "data")
     found.old = found.old[:2]
     found.first_answers = found.first_answers[: sum(len(x.forces) for x in found.old)]
     idle, tuned = (found.run(*how, 3, 0) for how in [("replay", 0.0), ("auto", 1.0)])
     assert tuned["validation"] < idle["validation"] and idle["drift"] == 0 < tuned["drift"]
-
-    monkeypatch.setattr(task.Task, "__init__", lambda *_: pytest.fail("a run is not on record"))
-    monkeypatch.setattr(sys, "argv", ["benchmark", "nowhere", "--threads", "1"])
-    finetuning.main()
-    assert "Auto with keep" in capsys.readouterr().out

@@ -20,10 +20,6 @@ class Case(NamedTuple):
     switch: bool = False  # whether the loss turns to the energies late in the run, as MACE's does
 
     @property
-    def has_many_elements(self) -> bool:
-        return self.data in ("crystals", "substituted")
-
-    @property
     def error(self) -> str:
         """A few large forces set the RMSE of the model-labelled crystals, and make it noisy."""
         return "mae" if self.data == "substituted" else "rmse"

@@ -20,15 +20,17 @@ def rows(runs: Runs) -> Iterator[list[str]]:
     for case, name in product(ONE_PASS, ("auto", *RIVALS)):
         if not (best := recorded.best(runs, case, name)):
             continue
+        if not recorded.best(runs, case, "auto"):
+            continue
         steps = recorded.share_of_steps(runs, case, best.mean("validation"))
         count = len(runs.tried(case, name)[best.job.steps])
         label = f"{name} ({report.tuning(best.job)}; best of {count})" if name in PEERS else name
         errors = [report.with_spread(best, key) for key in ERRORS]
-        yield [case, label, *errors, "" if name == "auto" else report.share(steps)]
+        yield [case, label, *errors, "" if name == "auto" else report.times_fewer(steps)]
 
 
 def table(runs: Runs) -> None:
-    report.table(["case", "optimizer", *ERRORS.values(), "Auto's steps to match it"], [*rows(runs)])
+    report.table(["case", "optimizer", *ERRORS.values(), "fewer steps with Auto"], [*rows(runs)])
 
 
 def plot(runs: Runs, path: Path) -> None:

@@ -1,7 +1,7 @@
 """The tables and the plot."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import geometric_mean, stdev
 from typing import NamedTuple
@@ -15,16 +15,18 @@ from benchmarks.convergence.search import Result
 
 class Outcome(NamedTuple):
     results: dict[str, Result]
-    steps: dict[str, float]  # Auto's share of them, to match "adamw" and the "best" peer
-    timing: dict[str, float]  # seconds: a training step under each optimizer, and "compile"
+    steps: float  # Auto's share of AdamW's, for the same validation error
+    timing: dict[str, float]  # seconds for a training step under each of the two, if measured
 
     def time(self) -> float:
-        """Auto's share of AdamW's. It is not measured in other projects' trainers."""
-        return self.steps["adamw"] * self.timing.get("auto", math.nan) / self.timing.get("adamw", 1)
+        """Auto's share of AdamW's."""
+        return self.steps * self.timing.get("auto", math.nan) / self.timing.get("adamw", 1)
 
-    def against(self, *names: str) -> float:
-        """Auto's test force error over the lowest of theirs."""
-        return self.results["auto"].mean("test") / min(self.results[x].mean("test") for x in names)
+    def against(self, *names: str, key: str = "test") -> float:
+        """Auto's test error over the lowest of theirs that are on record."""
+        theirs = [self.results[x].mean(key) for x in names if x in self.results]
+        known = [x for x in theirs if not math.isnan(x)]
+        return self.results["auto"].mean(key) / min(known, default=math.nan)
 
 
 def table(head: list[str], rows: list[list[str]]) -> None:
@@ -59,64 +61,57 @@ def mean(values: Sequence[float]) -> float:
     return geometric_mean(2 if math.isinf(v) else v for v in values)
 
 
-def share(value: float) -> str:
-    return "-" if math.isnan(value) else "never" if math.isinf(value) else f"1/{1 / value:.1f}"
+def times_fewer(share: float) -> str:
+    return "-" if math.isnan(share) else "not reached" if math.isinf(share) else f"{1 / share:.1f}×"
+
+
+def _ratio(value: float) -> str:
+    return "-" if math.isnan(value) else f"{value:.2f}"
+
+
+COLUMNS = {
+    "fewer steps than AdamW": (lambda x: x.steps, times_fewer),
+    "less time": (Outcome.time, times_fewer),
+    "forces / AdamW's": (lambda x: x.against("adamw"), _ratio),
+    "forces / best other's": (lambda x: x.against(*RIVALS), _ratio),
+    "energy / AdamW's": (lambda x: x.against("adamw", key="energy"), _ratio),
+    "energy / best other's": (lambda x: x.against(*RIVALS, key="energy"), _ratio),
+}
+
+
+def tables(outcomes: dict[str, Outcome]) -> None:
+    names = [*RIVALS, "auto"]
+    for title, show in (
+        ("Test force error, meV/Å, with a baseline's rate, momentum and clipping", error),
+        ("Test energy error, meV/atom", lambda x: number(x.mean("energy"))),
+    ):
+        print(f"{title}\n")
+        rows = [
+            [case, *(show(x.results[name]) if name in x.results else "-" for name in names)]
+            for case, x in outcomes.items()
+        ]
+        table(["case", *names], rows)
+
+    columns = [["case", *map(_name, outcomes), "geometric mean", "worst"]]
+    for title, (get, show) in COLUMNS.items():
+        values = [get(x) for x in outcomes.values()]
+        if known := [x for x in values if not math.isnan(x)]:
+            columns.append([title, *map(show, [*values, mean(known), max(known)])])
+    head, *rows = map(list, zip(*columns, strict=True))
+    table(head, rows)
 
 
 def _name(case: str) -> str:
     return case + " (unseen)" * CASES[case].unseen
 
 
-def tables(outcomes: dict[str, Outcome]) -> None:
-    names = list(next(iter(outcomes.values())).results)
-    print("Test force RMSE, meV/Å, with a peer's rate and momentum\n")
-    rows = [[_name(k), *map(error, x.results.values())] for k, x in outcomes.items()]
-    table(["case", *names], rows)
-    print("Test energy RMSE, meV/atom\n")
-    rows = [
-        [_name(k), *(number(result.mean("energy")) for result in x.results.values())]
-        for k, x in outcomes.items()
-    ]
-    table(["case", *names], rows)
-
-    columns = {
-        "steps to AdamW's": (lambda x: x.steps["adamw"], share),
-        "time to AdamW's": (Outcome.time, share),
-        "steps to the best peer's": (lambda x: x.steps["best"], share),
-        "error / AdamW's": (lambda x: x.against("adamw"), "{:.2f}".format),
-        "error / best peer's": (lambda x: x.against(*RIVALS), "{:.2f}".format),
-        "compiling, s": (lambda x: x.timing.get("compile", math.nan), number),
-    }
-    rows = [
-        [_name(k), *(show(get(x)) for get, show in columns.values())] for k, x in outcomes.items()
-    ]
-
-    def summary(combine: Callable[[list[float]], float], cases: list[str]) -> Iterator[str]:
-        for get, show in columns.values():
-            values = [v for case in cases if not math.isnan(v := get(outcomes[case]))]
-            yield show(combine(values or [math.nan])) + f" (of {len(values)})" * (
-                len(values) < len(cases)
-            )
-
-    rows.append(["geometric mean", *summary(mean, [*outcomes])])
-    if unseen := [case for case in outcomes if CASES[case].unseen]:
-        rows.append(["the same, of the unseen", *summary(mean, unseen)])
-    rows.append(["worst", *summary(max, [*outcomes])])
-    table(["case", *columns], rows)
-
-
 def plot(outcomes: dict[str, Outcome], path: Path) -> None:
-    figure = Figure(figsize=(8, 0.42 * len(outcomes) + 1.3), layout="constrained")
-    axes = figure.subplots()
-    labels = {"adamw": "than tuned AdamW", "best": "than the best other, our SOAP included"}
-    for shift, (key, label) in zip((-0.2, 0.2), labels.items(), strict=True):
-        gains = [1 / x.steps[key] for x in outcomes.values()]
-        bars = axes.barh([k + shift for k in range(len(gains))], gains, 0.4, label=label)
-        axes.bar_label(bars, [f"{x:.1f}×" if x else "not reached" for x in gains], padding=3)
-    axes.set_yticks(range(len(outcomes)), [CASES[case].describe() for case in outcomes])
-    axes.set_xlabel("how many times fewer steps Auto needs for the same force error")
+    figure = Figure(figsize=(8, 0.3 * len(outcomes) + 0.9), layout="constrained")
+    axes, shares = figure.subplots(), [x.steps for x in outcomes.values()]
+    bars = axes.barh([CASES[case].describe() for case in outcomes], [1 / x for x in shares])
+    axes.bar_label(bars, [*map(times_fewer, shares)], padding=3)
+    axes.set_xlabel("how many times fewer steps than tuned AdamW")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.margins(x=0.1)
     axes.invert_yaxis()
-    figure.legend(loc="outside upper center", ncols=2, frameon=False)
     figure.savefig(path, dpi=110)

@@ -44,6 +44,10 @@ class Runs:
             jobs = [x for x in jobs if x.lr == OURS[optimizer].lr]
         return {n: [x for x in jobs if x.steps == n] for n in sorted({x.steps for x in jobs})}
 
+    def timed(self, case: str) -> dict[str, float]:
+        """`timing`, if it is on record."""
+        return (self.records.find({"timed": case, **_rule("auto")}) or {}).get("timing", {})
+
     def timing(self, case: str) -> dict[str, float]:
         """Seconds for a training step. The optimizers take turns, since speed drifts."""
         if CASES[case].schedule in COMMANDS:

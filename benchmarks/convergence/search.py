@@ -75,13 +75,6 @@ def default(case: str, optimizer: str, factor: float = 1) -> Job:
     return Job(case, optimizer, round(OURS[optimizer].lr * factor, 6), CASES[case].steps)
 
 
-def compare(runs: Runs, case: str, seeds: int) -> dict[str, Result]:
-    jobs = [tuned(runs, case, peer) for peer in PEERS] + [
-        default(case, x) for x in ("soap", "auto")
-    ]
-    return {job.optimizer: result(runs, job, seeds) for job in jobs}
-
-
 def share_of_steps(runs: Runs, whole: Result, goal: float, seeds: int) -> float:
     """Of the shortest run whose validation error is at most `goal`. Infinite if there is none."""
     job = whole.job

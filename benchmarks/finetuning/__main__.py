@@ -22,10 +22,13 @@ def main() -> None:
         "--multipliers", nargs="+", type=float, default=[], help="Further ones for the plot."
     )
     parser.add_argument("--plot", type=Path, help="Where to draw new errors against old ones.")
+    parser.add_argument(
+        "--shortened", action="store_true", help="Also find the shortest runs that match Adam."
+    )
     options = set_up(parser)
     records = Records(options.records)
     searches = [Search(name, records, options.data, options.seed) for name in options.cases]
-    report.tables(searches)
+    report.tables(searches, options.shortened)
     for search, lr in product(searches, options.multipliers):
         for method in set(OURS) & set(search.case.methods):
             search.run(method, lr)

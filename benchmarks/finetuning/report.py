@@ -67,9 +67,10 @@ def fresh_head(search: Search) -> None:
     table([search.name, "rate", "forces", "energy"], cells)
 
 
-def tables(searches: list[Search]) -> None:
+def tables(searches: list[Search], are_shortened: bool) -> None:
     if whole := [x for x in searches if not x.case.has_fresh_head]:
         equal_steps(whole)
+    if whole and are_shortened:
         to_a_peers_error(whole, "keep", "replay", is_timed=True)
         to_a_peers_error(whole, "auto", "adam", is_timed=False)
     for search in searches:

@@ -23,7 +23,7 @@ def test_mattersim(in_large, tmp_path):
     for epochs, start in ("1", "small/model.pth"), ("2", "tuned/last_model.pth"):
         in_large("python", EXAMPLES / "tune_mattersim.py", "frames.xyz", epochs, start)
     saved = torch.load(tmp_path / "tuned/last_model.pth", weights_only=True)
-    assert_ran(saved["optimizer"]["param_groups"], 4, pretrained=True)
+    assert_ran(saved["optimizer"]["param_groups"], 4, pretrained=False)  # it is a drawn model
 
 
 def test_fairchem_resumes_training_and_fine_tuning(in_large, tmp_path):
@@ -42,7 +42,7 @@ def test_fairchem_resumes_training_and_fine_tuning(in_large, tmp_path):
             for x in (before, expected, resumed)
         )
         assert (found - end).norm() < 0.05 * (end - start).norm()
-        return whole, resumed["optim"]["state"]
+        return whole
 
     def unit_state(folder):
         dcp_to_torch_save(folder, tmp_path / "state.pt")
@@ -52,8 +52,7 @@ def test_fairchem_resumes_training_and_fine_tuning(in_large, tmp_path):
     config = yaml.safe_load((EXAMPLES / "fairchem.yaml").read_text()) | {"epochs": 2}
     unit = config["runner"]["train_eval_unit"]
     unit["save_inference_ckpt"] = True
-    unit["model"]["backbone"]["edge_channels"] = 128  # more tiles in fine-tuning than else
-    trained, state = run_and_resume(config, pretrained=False)
+    trained = run_and_resume(config, pretrained=False)
 
     config["job"]["run_dir"] = "tuned"
     unit["model"] = {
@@ -61,10 +60,6 @@ def test_fairchem_resumes_training_and_fine_tuning(in_large, tmp_path):
         "checkpoint_location": str(trained / "inference_ckpt.pt"),
     }
     run_and_resume(config, pretrained=True)
-
-
-def shapes(state):
-    return {(name, key): x.shape for name, its in state.items() for key, x in its.items()}
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")

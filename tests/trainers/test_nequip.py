@@ -126,10 +126,9 @@ def test_train_stop_resume_and_package(tmp_path, name):
         keep = [
             f"trainer.callbacks=[{{{saving},dirpath:${{hydra:runtime.output_dir}}}},"
             "{_target_:mlip_muon.nequip.Keep}]",
-            "+training_module.optimizer.pretrained=true",
         ]
     printed = train("first", 1, *keep)
-    assert printed.count("Share of the weights") == 1
+    assert printed.count("print(optimizer.plan) lists them") == 1
     printed += train("second", 2, "+ckpt_path=first/last.ckpt", *keep)
     first, second = (checkpoint(tmp_path / x)["optimizer_states"][0] for x in ("first", "second"))
     assert [x["param_groups"][0]["calls"] for x in (first, second)] == [2, 4]
