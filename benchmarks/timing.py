@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from mlip_muon.memory import keep_freed_memory
+from mlip_muon.allocator import keep_freed_memory
 from mlip_muon.optim.rules.newton_schulz import has_native_bfloat16
 
 

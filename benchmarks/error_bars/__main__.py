@@ -6,7 +6,7 @@ from pathlib import Path
 from benchmarks.error_bars import choosing, holes, ranking
 from benchmarks.error_bars.cases import DATA
 from benchmarks.timing import print_row
-from mlip_muon.memory import keep_freed_memory
+from mlip_muon.allocator import keep_freed_memory
 
 TABLES = {"ranking": ranking, "choosing": choosing, "holes": holes}
 

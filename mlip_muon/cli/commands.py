@@ -7,9 +7,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from mlip_muon.allocator import keep_freed_memory
 from mlip_muon.cli.options import Parser, add_options, build, read_file
 from mlip_muon.errors import InputError, nearest
-from mlip_muon.memory import keep_freed_memory
 from mlip_muon.tables import table
 
 # torch has no class for it on a CPU.

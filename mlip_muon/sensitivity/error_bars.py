@@ -19,7 +19,7 @@ from mlip_muon.errors import InputError, check_range, located
 from mlip_muon.optim._torch import full_precision
 from mlip_muon.sensitivity import calibration, choosing, surroundings
 from mlip_muon.sensitivity.calibration import Calibration, Measured
-from mlip_muon.sensitivity.elements import known_elements
+from mlip_muon.sensitivity.known_elements import known_elements
 from mlip_muon.sensitivity.probes import Forces, checked_forces, probe
 from mlip_muon.sensitivity.subspace import Subspace, free_directions
 from mlip_muon.sensitivity.surroundings import Neighbourhood, Surroundings

@@ -21,7 +21,7 @@ from mlip_muon.optim.stepping.keeping import WHOLE_WEIGHTS
 from mlip_muon.optim.stepping.projection import FORMAT, check_shapes, packed, unpacked
 from mlip_muon.optim.structure.parameters import named_parameters
 from mlip_muon.optim.structure.routing import route
-from mlip_muon.sensitivity.elements import check_known, chosen_elements
+from mlip_muon.sensitivity.known_elements import check_known, chosen_elements
 from mlip_muon.sensitivity.kronecker import Factors
 from mlip_muon.sensitivity.probes import Forces, checked_forces, probe
 from mlip_muon.sensitivity.structures import made_up

@@ -9,7 +9,7 @@ from nequip.integrations.utils import basic_transforms
 from torch import Tensor, nn
 
 from mlip_muon.errors import InputError
-from mlip_muon.sensitivity.elements import known_elements
+from mlip_muon.sensitivity.known_elements import known_elements
 from mlip_muon.sensitivity.probes import Forces
 from mlip_muon.trainers.frames import Compared
 from mlip_muon.trainers.keeping import in_mode

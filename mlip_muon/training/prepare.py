@@ -20,8 +20,8 @@ from mlip_muon.data.sources import Sources
 from mlip_muon.data.statistics import is_isolated, reference_energies
 from mlip_muon.errors import InputError
 from mlip_muon.potential import ModelConfig, Potential, forces_of, load_potential
-from mlip_muon.potential.elements import with_elements
 from mlip_muon.potential.limits import Limits
+from mlip_muon.potential.new_elements import with_elements
 from mlip_muon.potential.storage import restored
 from mlip_muon.sensitivity.memory import Memory, remember
 from mlip_muon.training import setup, split

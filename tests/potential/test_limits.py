@@ -13,8 +13,8 @@ from check_models import LIKE
 from mlip_muon.calculator import PotentialCalculator
 from mlip_muon.data import make_graph
 from mlip_muon.potential import Potential, load_potential
-from mlip_muon.potential.elements import with_elements
 from mlip_muon.potential.limits import Limits
+from mlip_muon.potential.new_elements import with_elements
 from mlip_muon.potential.repulsion import zbl
 from mlip_muon.training import train
 from tests.conftest import ROOT

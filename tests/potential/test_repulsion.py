@@ -11,7 +11,7 @@ from ase.data import covalent_radii
 from mlip_muon.calculator import PotentialCalculator
 from mlip_muon.data import make_graph
 from mlip_muon.potential import ModelConfig, Potential, load_potential
-from mlip_muon.potential.elements import with_elements
+from mlip_muon.potential.new_elements import with_elements
 from mlip_muon.training import TrainConfig, train
 from tests.conftest import ROOT
 from tests.structures import emt_frames
