@@ -28,6 +28,7 @@ LONG = (
     "tests/optim/test_sharing.py",
     "tests/training/test_distributed.py",
     "tests/nn/",
+    "tests/gpu/",
 )
 
 

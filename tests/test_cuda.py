@@ -13,9 +13,9 @@ from torch._subclasses import FakeTensorMode
 from torch.nn.parallel import DistributedDataParallel
 
 from mlip_muon import SOAP, Auto, Muon
-from mlip_muon.optim.engine import clustering, stepper
-from mlip_muon.optim.engine.consolidation import whole_state
 from mlip_muon.optim.rules import eigenbasis, newton_schulz
+from mlip_muon.optim.stepping import clustering, stepper
+from mlip_muon.optim.stepping.consolidation import whole_state
 from tests.conftest import ROOT
 from tests.optim.reference import (
     Count,

@@ -14,7 +14,7 @@ import mlip_muon
 from benchmarks import peers
 from mlip_muon.optim.rules.auto.recipe import AutoOptions
 from mlip_muon.optim.rules.muon import MuonOptions
-from mlip_muon.optim.rules.soap import SOAPOptions
+from mlip_muon.optim.rules.soap import SOAPOptions, SOAPRule
 
 
 def adamw(model: nn.Module, lr: float, momentum: float = 0.9) -> torch.optim.Optimizer:
@@ -89,7 +89,17 @@ PEERS = {
 }
 
 
-RIVALS = (*PEERS, "soap")  # of Auto
+class _UnclippedRule(SOAPRule):
+    spike = math.inf
+
+
+class UnclippedSOAP(mlip_muon.SOAP):
+    """Without the guard against spikes, as the published method is."""
+
+    rule = _UnclippedRule
+
+
+RIVALS = (*PEERS, "soap-unclipped", "soap")  # of Auto
 
 
 class Ours(NamedTuple):
@@ -100,6 +110,7 @@ class Ours(NamedTuple):
 OURS = {
     "auto": Ours(mlip_muon.Auto, AutoOptions.lr),
     "soap": Ours(mlip_muon.SOAP, SOAPOptions.lr),
+    "soap-unclipped": Ours(UnclippedSOAP, SOAPOptions.lr),
     "muon": Ours(partial(mlip_muon.Muon, precision="float32"), MuonOptions.lr),
     "muon-bfloat16": Ours(partial(mlip_muon.Muon, precision="bfloat16"), MuonOptions.lr),
 }

@@ -80,7 +80,7 @@ COLUMNS = {
 
 
 def tables(outcomes: dict[str, Outcome]) -> None:
-    names = [*RIVALS, "auto"]
+    names = [x for x in (*RIVALS, "auto") if any(x in y.results for y in outcomes.values())]
     for title, show in (
         ("Test force error, meV/Å, with a baseline's rate, momentum and clipping", error),
         ("Test energy error, meV/atom", lambda x: number(x.mean("energy"))),

@@ -54,8 +54,9 @@ def make_optimizer(
         if own.matrix_rule == "soap":
             adam["anneal"] = SOAPOptions.anneal
         if is_auto:  # its multiplier is MACE's current rate over its peak
-            is_fresh = group["name"] == "readouts" and not args.foundation_model_readout
-            start = start_options(args.foundation_model is not None and not is_fresh)
+            start = start_options(args.foundation_model is not None)
+            if start and group["name"] == "readouts" and not args.foundation_model_readout:
+                start = {"pretrained": False}  # they are too small to be recognised as new
             adam = shared = shared | {"lr_ratio": 1 / peak_rate(options)} | start
         groups += split_groups(routing, shared, adam, members)
     if is_auto:

@@ -148,3 +148,16 @@ def test_a_refresh_that_fails_keeps_the_basis(monkeypatch):
     found, _ = eigenbasis.iterate(covariance, basis, 1)
     assert_same(found[0], basis[0])
     assert found[1, 1, 0] == pytest.approx(5**-0.5, rel=1e-4)
+
+
+def test_a_spike_steers_no_later_steps():
+    """Unclipped, it would outweigh the next 500 gradients in the momentum."""
+    layer = torch.nn.Linear(6, 6, bias=False)
+    optimizer, usual, spike = SOAP(layer, 0.01), *torch.randn(2, 6, 6)
+    for step in range(130):
+        before = layer.weight.detach().clone()
+        layer.weight.grad = 1e6 * spike if step == 100 else usual + 0.1 * torch.randn(6, 6)
+        optimizer.step()
+    momentum = optimizer.state[layer.weight]["momentum_buffer"]
+    assert torch.cosine_similarity(momentum.flatten(), usual.flatten(), 0) > 0.9
+    assert ((before - layer.weight) * usual).sum() > 0

@@ -160,7 +160,9 @@ assert optimizer.plan["weight"].describe_blocks() == "2*(6x4)"
 for layer.weight.grad in stored["gradients"]:
     optimizer.step()
 change, expected = (x - stored["before"] for x in (layer.weight, stored["after"]))
-assert (change - expected).norm() < 1e-3 * expected.norm()
+# It goes on under today's recipe, whose warm-up is half as long.
+assert torch.cosine_similarity(change.flatten(), expected.flatten(), 0) > 0.99
+assert 0.9 < change.norm() / expected.norm() < 2.1
 
 # Order 4 has fewer paths than could be coupled, and 1e has none of order 1.
 ins, outs = "2x0e+2x1o", "2x0e+2x1o+2x1e"

@@ -44,6 +44,7 @@ class SOAPOptions(Options):
 class SOAPRule(Rule[SOAPOptions]):
     name, options_type, squares_gradient = "soap", SOAPOptions, True
     stored_as: ClassVar = {"exp_avg_sq": "second"}
+    spike: ClassVar = 10.0  # the most that a gradient counts for, in its block's usual norms
     norms: Tensor
 
     def __init__(self, blocks: Blocks, weights: Tensor, options: SOAPOptions) -> None:
@@ -58,16 +59,24 @@ class SOAPRule(Rule[SOAPOptions]):
     def update(self, grad: Tensor, step: Step) -> None:
         blocks, options, t = self.blocks, self.options, step.count + 1
         beta1 = t.div_(t + options.momentum_warmup).clamp_max_(options.momentum)
+        grads = [
+            self._clipped(x, y) for x, y in zip(blocks.gather(grad), blocks.states, strict=True)
+        ]
+        blocks.scatter(grads, None, grad)
         self.velocity.lerp_(grad, step.taken - step.taken * beta1)
         nesterov, active = torch.lerp(grad, self.velocity, beta1), blocks.is_nonzero(grad)
-        batches = zip(
-            blocks.gather(grad), blocks.gather(nesterov), blocks.split(active), strict=True
-        )
+        batches = zip(grads, blocks.gather(nesterov), blocks.split(active), strict=True)
         directions = [
             self._direction(state, *(x.squeeze(1) for x in inputs)).unsqueeze(1)
             for state, inputs in zip(blocks.states, batches, strict=True)
         ]
         blocks.scatter(directions, self.norms, grad)
+
+    def _clipped(self, grad: Tensor, state: State) -> Tensor:
+        """The momentum outlasts the second moment, so one spike would steer hundreds of steps."""
+        usual = state.exp_avg_sq.sum((1, 2)).sqrt_().view(-1, 1, 1, 1)
+        most = usual.mul_(self.spike).div_(torch.linalg.vector_norm(grad, dim=(2, 3), keepdim=True))
+        return grad.mul_(torch.where(most > 0, most.clamp(max=1), 1))
 
     def _direction(self, state: State, grad: Tensor, nesterov: Tensor, active: Tensor) -> Tensor:
         """It has length 1 or 0, so the moments need no bias correction."""
