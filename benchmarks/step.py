@@ -105,7 +105,7 @@ def pytorch_optimizer_soap(groups: Groups) -> list[Any]:
 def auto(groups: Groups, compile: bool | None = None) -> list[Any]:
     """On the same blocks as the others, and with the same AdamW for the rest."""
     rest = torch.optim.AdamW(groups[1]["params"], fused=True)
-    return [Auto(groups[:1], compile=compile), rest]
+    return [Auto([groups[0] | {"lr": 1.0}], compile=compile), rest]
 
 
 CONTENDERS: dict[str, Callable[[Groups], list[Any]]] = {
