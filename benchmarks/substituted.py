@@ -19,7 +19,8 @@ from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
 from ase.data import covalent_radii
 
-from benchmarks import fast_sevennet
+from benchmarks.acceleration.models import Network, sevennet
+from mlip_muon import accelerate
 from mlip_muon.files import replacing
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "mlip-muon", "substituted-1")
@@ -68,15 +69,15 @@ def _variants(prototypes: list[Atoms], shares: np.ndarray, rng: Any) -> Iterator
 
 
 @cache
-def _teacher() -> Any:
-    return fast_sevennet.load().eval().requires_grad_(False)
+def _teacher() -> Network:
+    network = sevennet()
+    accelerate(network.model.eval().requires_grad_(False), quiet=True)
+    return network
 
 
 def _labelled(frames: list[Atoms]) -> Iterator[Atoms]:
-    output = _teacher()(fast_sevennet.batch(frames, _teacher().cutoff))
-    energies, forces, stresses = (
-        output[f"inferred_{key}"].detach().double() for key in ("total_energy", "force", "stress")
-    )
+    model, batch, predict = _teacher()
+    energies, forces, stresses = (x.detach().double() for x in predict(model, batch(frames)))
     stresses = -stresses[:, [0, 1, 2, 4, 5, 3]]  # ASE's sign and order
     rows = zip(frames, energies, forces.split([len(x) for x in frames]), stresses, strict=True)
     for atoms, energy, force, stress in rows:

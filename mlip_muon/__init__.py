@@ -7,8 +7,12 @@ from mlip_muon.optim import SOAP, Auto, Muon, make_plan, orthogonalize, param_gr
 
 __all__ = ["SOAP", "Auto", "Muon", "make_plan", "orthogonalize", "param_groups"]
 
-# These need ASE, which the optimizer does not, so they are imported when they are asked for.
-_LAZY = {"remember": "sensitivity.memory", "ErrorBars": "sensitivity.error_bars"}
+# The optimizer needs none of these, nor the ASE that two of them import.
+_LAZY = {
+    "accelerate": "acceleration",
+    "remember": "sensitivity.memory",
+    "ErrorBars": "sensitivity.error_bars",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -10,6 +10,6 @@ __all__ = ["MuonParamGroups", "MuonWithAuxAdam"]
 
 def __getattr__(name: str) -> Any:
     """The callbacks and `forces_of` need NequIP itself, which the others do not."""
-    if name not in ("FitOffsets", "Keep", "forces_of"):
+    if name not in ("Accelerate", "FitOffsets", "Keep", "forces_of"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module("mlip_muon.trainers.nequip_callbacks"), name)

@@ -80,7 +80,9 @@ def test_it_trains_when_installed_elsewhere(source, alloy_file, tmp_path):
         python("-m", "build", "--no-isolation", "--wheel", "--outdir", tmp_path, ROOT, cwd=tmp_path)
         (target,) = tmp_path.glob("*.whl")
         names = zipfile.ZipFile(target).namelist()
-        assert "mlip_muon/nn/fused.cpp" in names and all(x.startswith("mlip_muon") for x in names)
+        assert "mlip_muon/kernels/convolution.cpp" in names and all(
+            x.startswith("mlip_muon") for x in names
+        )
     elif (ROOT / ".git").exists():
         target = f"git+{ROOT.as_uri()}"
     else:

@@ -16,6 +16,7 @@ from unittest.mock import patch
 import ase.io
 import numpy as np
 import torch
+from ase import Atoms
 
 from benchmarks.convergence import optimizers
 from benchmarks.convergence.cases import Case, Job
@@ -38,6 +39,23 @@ def _milli(value: float) -> float | None:
     return round(1e3 * value, 3) if math.isfinite(value) else None
 
 
+@contextlib.contextmanager
+def command_folder(files: dict[str, list[Atoms]], *arguments: Any) -> Iterator[None]:
+    """A temporary working folder with these files, for a command that takes these arguments."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.chdir(folder),
+        open("output", "w") as output,
+        contextlib.redirect_stdout(output),
+        patch.object(sys, "argv", ["train", *map(str, arguments)]),
+        patch.object(logging.root, "handlers", []),
+    ):
+        for name, frames in files.items():
+            ase.io.write(f"{name}.xyz", frames)
+        yield
+    torch.set_default_dtype(torch.float32)
+
+
 class _Command:
     """Each reports on its best epoch, and gives the validation error of every one."""
 
@@ -48,21 +66,6 @@ class _Command:
         self.frames = {"train": frames[:TRAINING_FRAMES], "validation": frames[-50:]}
         self.frames["test"] = test[::3]
         self.epoch = TRAINING_FRAMES // case.batch_size  # steps
-
-    @contextlib.contextmanager
-    def _folder(self, *arguments: Any) -> Iterator[None]:
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            contextlib.chdir(folder),
-            open("output", "w") as output,
-            contextlib.redirect_stdout(output),
-            patch.object(sys, "argv", ["train", *map(str, arguments)]),
-            patch.object(logging.root, "handlers", []),
-        ):
-            for name, frames in self.frames.items():
-                ase.io.write(f"{name}.xyz", frames)
-            yield
-        torch.set_default_dtype(torch.float32)
 
     def train(self, job: Job, marks: Collection[int] = ()) -> dict[str, Any]:
         start = time.perf_counter()
@@ -96,7 +99,7 @@ class NequIPTrain(_Command):
             ),
         }
         words = [f"{key}={value}" for key, value in overrides.items()]
-        with self._folder("-cp", Path(__file__).parent, "-cn", "nequip", *words):
+        with command_folder(self.frames, "-cp", Path(__file__).parent, "-cn", "nequip", *words):
             main()
             rows = list(csv.DictReader(Path("log/version_0/metrics.csv").read_text().splitlines()))
 
@@ -128,7 +131,7 @@ class MACETrain(_Command):
             --device {self.device.type} --plot False""".split()
         # The launcher is how a user gets Auto at its default rate.
         is_launched = job.optimizer == "auto" and job.lr == 1
-        with self._folder(*words, *["--matrix_rule", "auto"] * is_launched):
+        with command_folder(self.frames, *words, *["--matrix_rule", "auto"] * is_launched):
             if is_launched:
                 launcher.main()
             else:

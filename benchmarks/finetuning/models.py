@@ -7,7 +7,8 @@ import torch
 from ase import Atoms
 from torch import Tensor, nn
 
-from benchmarks import fast_sevennet
+from benchmarks.acceleration.models import sevennet
+from mlip_muon import accelerate
 
 
 class SevenNet:
@@ -16,7 +17,8 @@ class SevenNet:
     last_layers = r"^([34]_|reduce_)"  # two of five, and the readout
 
     def __init__(self) -> None:
-        self.model = fast_sevennet.load()
+        self.model, self.batch, _ = sevennet()
+        accelerate(self.model, quiet=True)
 
     @property
     def head(self) -> nn.Module:
@@ -28,7 +30,7 @@ class SevenNet:
 
     def predict(self, graphs: Sequence[Any]) -> tuple[Tensor, Tensor]:
         """[frames] energies in eV/atom, and [atoms, 3] forces in eV/Å."""
-        batch = fast_sevennet.batch(graphs, self.model.cutoff)
+        batch = self.batch(graphs)
         output = self.model(batch)
         return output["inferred_total_energy"] / batch["num_atoms"], output["inferred_force"]
 

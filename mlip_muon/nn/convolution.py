@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from mlip_muon.nn import fused
+from mlip_muon.kernels import convolution
 from mlip_muon.nn.irreps import clebsch_gordan
 
 
@@ -36,8 +36,17 @@ class Convolution(nn.Module):
 
     def fuse(self, dtype: torch.dtype | None) -> None:
         """From now on, use a generated C++ kernel for this dtype on the CPU; with None, stop."""
-        sizes = self.width, self.degrees[1]
-        self.kernel = fused.build(self.paths, self.tables(), *sizes, dtype) if dtype else None
+        self.kernel = self._build(dtype) if dtype else None
+
+    def _build(self, dtype: torch.dtype) -> str:
+        l_in, l_edge, _ = self.degrees
+        paths = []
+        for k, ((l1, l2, l3), table) in enumerate(zip(self.paths, self.tables(), strict=True)):
+            channel = self.width * sum(path[2] == l3 for path in self.paths[:k])
+            paths.append(convolution.Path((l1, 0), (l3, channel), l2**2, self.width, table))
+        inputs = [(2 * l1 + 1, self.width) for l1 in range(l_in + 1)]
+        outputs = [(2 * l3 + 1, width) for l3, width in enumerate(self.widths_out)]
+        return convolution.build(paths, inputs, (l_edge + 1) ** 2, outputs, dtype)
 
     def forward(
         self, features: list[Tensor], harmonics: Tensor, weights: Tensor, pairs: Tensor
@@ -48,10 +57,7 @@ class Convolution(nn.Module):
         """
         if self.kernel is None or not weights.is_cpu:
             return self._portable(features, harmonics, weights, pairs)
-        flat = fused.convolve(self.kernel, pairs, torch.cat(features, 1), harmonics, weights)
-        shapes = [(2 * l3 + 1, width) for l3, width in enumerate(self.widths_out)]
-        parts = flat.split([dim * width for dim, width in shapes], dim=1)
-        return [part.unflatten(1, shape) for part, shape in zip(parts, shapes, strict=True)]
+        return convolution.convolve(self.kernel, pairs, features, harmonics, weights, True)
 
     def _portable(
         self, features: list[Tensor], harmonics: Tensor, weights: Tensor, pairs: Tensor

@@ -1,6 +1,6 @@
 """`mace_run_train` with `Auto`, or another of our optimizers.
 
-`mlip-muon-mace [--keep] [--share_optimizer] [--matrix_rule muon|soap] [MACE's arguments]`
+`mlip-muon-mace [--keep] [--share_optimizer] [--no_accelerate] [--matrix_rule muon|soap] [MACE's]`
 """
 
 import logging
@@ -13,6 +13,7 @@ from unittest.mock import patch
 import torch
 from torch import nn
 
+from mlip_muon.acceleration import accelerate_on_cpu
 from mlip_muon.optim import Auto
 from mlip_muon.optim.optimizer import BlockOptimizer
 from mlip_muon.trainers import mace_model, mace_optimizer
@@ -162,6 +163,8 @@ class _Run:
 
     def train(self, train: Any, **keywords: Any) -> None:
         model, loader = keywords["model"], keywords["train_loader"]
+        if not self.own.no_accelerate:
+            accelerate_on_cpu(model, quiet=keywords["rank"] != 0)
         heads = keywords["valid_loaders"] if keywords["output_args"]["energy"] else {}
         for k, (head, validation) in enumerate(heads.items()):
             if self.args.foundation_model is not None:
@@ -193,6 +196,7 @@ def main() -> None:
     parser.add_argument("--keep", action="store_true")
     parser.add_argument("--share_optimizer", action="store_true")
     parser.add_argument("--matrix_skip_tp", action="store_true")
+    parser.add_argument("--no_accelerate", action="store_true")
     own, theirs = parser.parse_known_args()
     _check_rule(own, "Leave out --matrix_rule.")
     run, script = _Run(own), "mace.cli.run_train"

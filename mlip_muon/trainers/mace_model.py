@@ -7,6 +7,7 @@ import torch
 from ase import Atoms
 from torch import Tensor
 
+from mlip_muon.acceleration import accelerated
 from mlip_muon.sensitivity.probes import Forces
 from mlip_muon.trainers.frames import Compared
 
@@ -22,7 +23,8 @@ def forces_of(model: Any) -> Forces:
         with tools.torch_tools.default_dtype(model.r_max.dtype):
             graph = data.AtomicData.from_config(frame, table, model.r_max.item())
         batch = tools.torch_geometric.Batch.from_data_list([graph]).to(model.r_max.device)
-        return model(batch.to_dict(), training=True)["forces"]
+        with accelerated(model):
+            return model(batch.to_dict(), training=True)["forces"]
 
     return forces
 

@@ -1,4 +1,4 @@
-"""For NequIP's `trainer.callbacks`, where they go by `mlip_muon.nequip.FitOffsets` and `Keep`."""
+"""For NequIP's `trainer.callbacks`, where they go by their names in `mlip_muon.nequip`."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -8,6 +8,7 @@ from lightning.pytorch import Callback
 from nequip.data import AtomicDataDict
 from nequip.model import ModelFromCheckpoint
 
+from mlip_muon.acceleration import accelerate
 from mlip_muon.errors import InputError
 from mlip_muon.optim import Auto
 from mlip_muon.trainers.frames import Frames
@@ -16,7 +17,7 @@ from mlip_muon.trainers.nequip_model import compare, forces_of, scale_shift_of
 from mlip_muon.trainers.offsets import fit_offsets, has_other_zero
 from mlip_muon.trainers.report import Report
 
-__all__ = ["FitOffsets", "Keep", "forces_of"]
+__all__ = ["Accelerate", "FitOffsets", "Keep", "forces_of"]
 
 LOADERS = "ModelFromCheckpoint", "ModelFromPackage"
 MODIFIER = "modify_PerTypeScaleShift"
@@ -53,6 +54,14 @@ def _give_each_element_a_shift(module: Any, layer: Any) -> None:
         "model": module.hparams["model"],
         "modifiers": [{"modifier": MODIFIER, "scales_trainable": layer.scales_trainable}],
     }
+
+
+class Accelerate(Callback):
+    """`accelerate` the model. As a callback, it leaves no trace in the model's configuration."""
+
+    def setup(self, trainer: Any, module: Any, stage: str) -> None:
+        if trainer.strategy.root_device.type == "cpu":
+            accelerate(module.model, quiet=not trainer.is_global_zero)
 
 
 class FitOffsets(Callback):

@@ -8,6 +8,7 @@ from nequip.data import AtomicDataDict, from_ase
 from nequip.integrations.utils import basic_transforms
 from torch import Tensor, nn
 
+from mlip_muon.acceleration import accelerated
 from mlip_muon.errors import InputError
 from mlip_muon.sensitivity.known_elements import known_elements
 from mlip_muon.sensitivity.probes import Forces
@@ -34,7 +35,7 @@ def forces_of(model: nn.Module) -> Forces:
         data = from_ase(atoms.copy())  # without its labels
         for transform in transforms:
             data = transform(data)
-        with in_mode(sole, training=True):
+        with in_mode(sole, training=True), accelerated(sole):
             data = sole(AtomicDataDict.to_(data, next(sole.parameters()).device))
         return data[AtomicDataDict.FORCE_KEY]
 

@@ -1,6 +1,6 @@
 """`sevenn` with `Auto`.
 
-`mlip-muon-sevenn input.yaml [--keep] [--share_optimizer] [SevenNet's arguments]`
+`mlip-muon-sevenn input.yaml [--keep] [--share_optimizer] [--no_accelerate] [SevenNet's arguments]`
 """
 
 import sys
@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from mlip_muon.acceleration import accelerate_on_cpu
 from mlip_muon.errors import InputError
 from mlip_muon.optim import Auto, param_groups
 from mlip_muon.trainers.frames import Frames
@@ -167,8 +168,8 @@ def _epochs_v1(
 
 def main() -> None:
     config: dict[str, Any] = {}
-    flags = "--keep", "--share_optimizer"
-    keeps, shares = (x in sys.argv for x in flags)
+    flags = "--keep", "--share_optimizer", "--no_accelerate"
+    keeps, shares, is_plain = (x in sys.argv for x in flags)
     theirs = [x for x in sys.argv if x not in flags]
 
     def read(sevenn_read: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -189,6 +190,8 @@ def main() -> None:
         init(trainer, model, *arguments, **keywords)
         if shares:  # or the first process of every node would save, and all but one only a share
             trainer.rank = dist.get_rank()
+        if not is_plain:
+            accelerate_on_cpu(trainer.model, quiet=trainer.rank != 0)
         if trainer.rank == 0:
             LAUNCHER.say(f"Auto takes the place of {config['optimizer']}.")
 

@@ -6,6 +6,7 @@ import torch
 from ase import Atoms
 from torch import Tensor
 
+from mlip_muon.acceleration import accelerated
 from mlip_muon.errors import InputError
 from mlip_muon.sensitivity.probes import Forces
 from mlip_muon.trainers.frames import Compared
@@ -28,7 +29,7 @@ def forces_of(model: Any) -> Forces:
         takes_batches = model.is_batch_data
         model.set_is_batch_data(False)
         try:
-            with in_mode(model, training=True):
+            with in_mode(model, training=True), accelerated(model):
                 return model(graph.to(next(model.parameters()).device))["inferred_force"]
         finally:
             model.set_is_batch_data(takes_batches)
