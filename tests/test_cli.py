@@ -1,4 +1,5 @@
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -6,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from mlip_muon.cli import main
+from mlip_muon.cli import commands, main
 from mlip_muon.cli.options import Parser, add_options, build, read_file
 from mlip_muon.potential import ModelConfig
 from mlip_muon.training import TrainConfig
@@ -109,3 +110,17 @@ def test_a_missing_compiler_is_named(alloy_file, tmp_path):
         words, env=os.environ | {"CXX": "no-such-compiler"}, capture_output=True, text=True
     )
     assert done.returncode == 2 and "C++ compiler" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_line_reaches_a_log_file_while_the_command_runs(tmp_path, monkeypatch):
+    path, seen = tmp_path / "log", []
+
+    def command(parser, words):
+        logging.getLogger("mlip_muon").info("Epoch 1")
+        seen.append(path.read_text())
+
+    monkeypatch.setitem(commands.COMMANDS, "train", command)
+    with path.open("w") as file, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", file)
+        assert main(["train"]) == 0
+    assert seen == ["Epoch 1\n"]

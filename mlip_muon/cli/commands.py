@@ -195,7 +195,8 @@ COMMANDS = {
 
 class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(record.getMessage(), file=sys.stderr if record.levelno > logging.INFO else sys.stdout)
+        file = sys.stderr if record.levelno > logging.INFO else sys.stdout
+        print(record.getMessage(), file=file, flush=True)  # or a log file stays empty until the end
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -190,7 +190,9 @@ def main() -> None:
         if shares:  # or the first process of every node would save, and all but one only a share
             trainer.rank = dist.get_rank()
         if trainer.rank == 0:
-            LAUNCHER.say(f"Auto takes the place of {config['optimizer']}.")
+            LAUNCHER.say(
+                f"Auto takes the place of {config['optimizer']}, and {optimizer.plan.summary()}"
+            )
 
     restore = _restore_and_remember if keeps else _restore
     replacements: dict[str, Any] = {
