@@ -61,3 +61,15 @@ def test_refresh_gives_todays_limits_and_bars_and_changes_nothing_on_the_data(
         np.testing.assert_array_equal(after.get_forces(atoms), before.get_forces(atoms))
     limits = load_potential(new).limits
     assert limits.reach[1, 1].item() == pytest.approx(0.7 * 2.72) and limits.density.isfinite()
+
+
+def test_refresh_refuses_forces_in_a_unit_that_is_not_named(tmp_path, capsys):
+    frames = emt_frames(5, seed=7)
+    for atoms in frames:
+        atoms.calc.results["forces"] *= 96.485  # kJ/mol/Å
+    ase.io.write(held := tmp_path / "held.xyz", frames)
+    words = [FOLDER / "model.safetensors", FRAMES, "--out", tmp_path / "new.safetensors"]
+    words = ["refresh", *map(str, words), "--validation", str(held)]
+    assert main(words) == 2 and "--forces-unit" in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == [held]
+    assert main([*words, "--trust-labels"]) == 0

@@ -1,5 +1,6 @@
 """Today's limits and error bars for a stored model."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ from ase.data import covalent_radii
 
 from mlip_muon.data import Dataset, ReadConfig
 from mlip_muon.data.dataset import check_elements
+from mlip_muon.data.read import warn_of
 from mlip_muon.data.sources import Sources
 from mlip_muon.data.statistics import is_isolated, reference_energies
 from mlip_muon.errors import InputError
@@ -35,7 +37,8 @@ def refresh(
         if file.exists():
             raise InputError(f"{file} exists. Remove it, or name a new file.")
     model, place = load_potential(path), choose_device(device)
-    dataset = Dataset(data, model.config.cutoff, config, None, model.dtype)
+    doubt = partial(_refuse, config)
+    dataset = Dataset(data, model.config.cutoff, config, None, model.dtype, doubt=doubt)
     count = len(dataset)
     dataset.extend(validation, model.elements)
     # `train` leaves out the elements that it meets as lone atoms alone.
@@ -66,6 +69,14 @@ def refresh(
     model.to(place).fuse(fuse := compile and place.type == "cpu")
     calibrated_bars(model, dataset, kept, held, fuse=fuse).save(bars_path(out))
     save_potential(model, out)
+
+
+def _refuse(config: ReadConfig, kind: str, message: str) -> None:
+    """The limits and the bars rest on positions and forces, so a doubt of those stops it."""
+    if kind in ("energy", "stress", "isolated") or config.trust_labels:
+        warn_of(kind, message)
+    else:
+        raise InputError(f"{message} To use the labels as they are, give --trust-labels.")
 
 
 def _check_unseen(dataset: Dataset, kept: np.ndarray, held: np.ndarray) -> None:
