@@ -50,10 +50,9 @@ with suppress(TooUncertain):  # from there on, the frames would be nonsense
     dynamics.run(100)
 ase.io.write("visited.xyz", visited)
 
-run("select first/model.safetensors visited.xyz --count 6 --out next.xyz")
+run(f"select first/model.safetensors visited.xyz --count {min(len(visited), 6)} --out next.xyz")
 label(ase.io.read("next.xyz", ":"), "hot.xyz")
-tune = "--init first/model.safetensors --optimizer auto --lr 20"  # it still has much to learn
-run(f"train cold.xyz hot.xyz --out second --epochs 12 {tune}")
+run("train cold.xyz hot.xyz --out second --init first/model.safetensors")
 
 for name in "first", "second":
     errors = evaluate(load_potential(f"{name}/model.safetensors"), "test.xyz")
