@@ -10,7 +10,7 @@ import torch
 from mattersim.datasets.utils.build import build_dataloader
 from mattersim.forcefield.potential import Potential
 
-from mlip_muon import Auto
+from mlip_muon import Auto, energy_offsets
 
 frames, epochs, start = ase.io.read(sys.argv[1], ":"), int(sys.argv[2]), sys.argv[3]
 held = max(len(frames) // 5, 1)
@@ -32,6 +32,10 @@ if start.startswith("tuned/"):  # from_checkpoint would make an Adam
     for name in "optimizer", "scheduler", "ema":
         getattr(potential, name).load_state_dict(saved[name])
     potential.last_epoch = saved["last_epoch"]
+else:  # give the model your data's zero of energy
+    predicted = potential.predict_properties(build_dataloader(frames, only_inference=True))[0]
+    shifts = model.normalizer.shift  # by atomic number
+    shifts += shifts.new_tensor(energy_offsets(frames, predicted)[: len(shifts)])
 potential.train_model(
     *loaders, include_forces=True, epochs=epochs, save_checkpoint=True, save_path="tuned"
 )

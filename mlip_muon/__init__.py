@@ -8,7 +8,11 @@ from mlip_muon.optim import SOAP, Auto, Muon, make_plan, orthogonalize, param_gr
 __all__ = ["SOAP", "Auto", "Muon", "make_plan", "orthogonalize", "param_groups"]
 
 # These need ASE, which the optimizer does not, so they are imported when they are asked for.
-_LAZY = {"remember": "sensitivity.memory", "ErrorBars": "sensitivity.error_bars"}
+_LAZY = {
+    "remember": "sensitivity.memory",
+    "ErrorBars": "sensitivity.error_bars",
+    "energy_offsets": "trainers.offsets",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -7,9 +7,12 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from ase import Atoms
+from ase.data import chemical_symbols
 from scipy import sparse
 from torch import Tensor, nn
 
+from mlip_muon.errors import InputError
 from mlip_muon.trainers.frames import Frames
 from mlip_muon.trainers.processes import divided, once
 
@@ -39,6 +42,26 @@ def robust_fit(shares: sparse.csr_array, errors: np.ndarray) -> np.ndarray:
         limit = max(OUTLIER * float(np.median(distances)), EXACT)
         weights = limit / np.maximum(distances, limit)
     return offsets
+
+
+def energy_offsets(frames: Sequence[Atoms], predicted: Sequence[float]) -> np.ndarray:
+    """[atomic numbers] in eV: what to add to a model's energy for each atom of an element.
+
+    The model then has the frames' zero of energy. A few wrong labels do not move the fit.
+
+    Args:
+        frames: With their energies, as `get_potential_energy()` gives them.
+        predicted: The model's total energy of each frame, in eV.
+    """
+    energies = np.asarray(predicted, float).ravel()
+    if not len(frames) or len(frames) != len(energies) or not np.isfinite(energies).all():
+        raise InputError(
+            f"there are {len(frames)} frames and {np.isfinite(energies).sum()} finite predictions. "
+            "Give some frames, and the model's total energy of each."
+        )
+    counts = np.array([np.bincount(x.numbers, minlength=len(chemical_symbols)) for x in frames])
+    errors, sizes = [x.get_potential_energy() for x in frames] - energies, counts.sum(1)
+    return robust_fit(sparse.csr_array(counts / sizes[:, None]), errors / sizes)
 
 
 def _fitted(

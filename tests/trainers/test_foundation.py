@@ -81,6 +81,7 @@ def test_sevennet_keeps_and_resumes_under_a_warm_up(tmp_path, monkeypatch, capsy
         train(1, {}, "--share_optimizer")
     assert "Add --distributed" in capsys.readouterr().err
     train(1, {})
+    assert capsys.readouterr().err.count("matrices, with") == 1  # the plan, in one line
     first = train(2, afresh | {"checkpoint": "checkpoint_1.pth"}, "--keep")
     second = train(3, {"checkpoint": "checkpoint_2.pth"}, "--keep")
     assert first["keep"]["directions"].equal(second["keep"]["directions"])
@@ -116,6 +117,7 @@ def test_chgnet(call, tmp_path):
     assert_ran(saved["optimizer"]["param_groups"], 8, pretrained=True)
     first, second = saved["training_history"]["f"]["train"]  # on the same frames
     assert second < 0.99 * first
+    assert saved["training_history"]["e"]["train"][0] < 0.3  # EMT's zero is 3.9 eV/atom higher
 
 
 def test_a_launcher_names_a_version_or_a_name_that_has_changed(capsys):

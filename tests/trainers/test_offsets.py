@@ -1,11 +1,15 @@
 import numpy as np
 import pytest
 import torch
+from ase import Atoms
+from ase.calculators.singlepoint import SinglePointCalculator
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
 from torch import nn
 
+from mlip_muon import energy_offsets
+from mlip_muon.errors import InputError
 from mlip_muon.trainers.frames import SAMPLE, Compared, Frames
 from mlip_muon.trainers.offsets import fit_offsets, robust_fit
 from mlip_muon.trainers.report import Report
@@ -29,6 +33,21 @@ def test_one_composition_takes_the_smallest_offsets_that_fit():
     expected = -466 * shares[0] / (shares[0] @ shares[0])
     assert robust_fit(sparse.csr_array(shares), errors) == pytest.approx(expected)
     assert not robust_fit(sparse.csr_array(shares), errors * np.nan).any()
+
+
+def test_the_offsets_of_frames_are_by_atomic_number_and_pass_over_a_wrong_label():
+    rng = np.random.default_rng(0)
+    frames, predicted = [], rng.normal(size=30)
+    for (h, o), energy in zip(rng.integers(1, 9, (30, 2)), predicted, strict=True):
+        frames.append(atoms := Atoms(f"H{h}O{o}"))
+        atoms.calc = SinglePointCalculator(atoms, energy=energy - 13.6 * h - 2041.8 * o)
+    frames[3].calc.results["energy"] = 0.0
+    expected = np.zeros(119)
+    expected[[1, 8]] = -13.6, -2041.8
+    assert energy_offsets(frames, predicted) == pytest.approx(expected, abs=1e-3)
+    for wrong in predicted[1:], predicted * np.nan:
+        with pytest.raises(InputError, match="total energy of each"):
+            energy_offsets(frames, wrong)
 
 
 def lone_atoms(types, energies, force=0.5):
