@@ -30,6 +30,7 @@ trainer:
       dirpath: ${hydra:runtime.output_dir}
       save_last: true
     - _target_: mlip_muon.nequip.FitOffsets
+    - _target_: mlip_muon.nequip.Accelerate
 
 training_module:
   _target_: nequip.train.EMALightningModule

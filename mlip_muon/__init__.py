@@ -7,11 +7,12 @@ from mlip_muon.optim import SOAP, Auto, Muon, make_plan, orthogonalize, param_gr
 
 __all__ = ["SOAP", "Auto", "Muon", "make_plan", "orthogonalize", "param_groups"]
 
-# The optimizer needs none of these, nor the ASE that two of them import.
+# The optimizer needs none of these, nor the ASE that some of them import.
 _LAZY = {
     "accelerate": "acceleration",
     "remember": "sensitivity.memory",
     "ErrorBars": "sensitivity.error_bars",
+    "energy_offsets": "trainers.offsets",
 }
 
 
