@@ -2,22 +2,23 @@
 
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from math import prod
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 
 from mlip_muon.optim import _torch
 from mlip_muon.optim.optimizer import BlockOptimizer, Params
 from mlip_muon.optim.rules.auto import kernel
 from mlip_muon.optim.rules.auto.periodic_table import MANY
+from mlip_muon.optim.rules.auto.recipe import AutoOptions
 from mlip_muon.optim.rules.auto.rule import AutoRule, start_long
 from mlip_muon.optim.rules.muon import MuonOptions, MuonRule
 from mlip_muon.optim.rules.soap import SOAPOptions, SOAPRule
-from mlip_muon.optim.stepping.keeping import Keep, Keeping
+from mlip_muon.optim.stepping.keeping import Keeping, MemoryLike
+from mlip_muon.optim.stepping.parts import state_sizes
 from mlip_muon.optim.stepping.schedule import next_rate
-from mlip_muon.optim.structure.plan import Plan
+from mlip_muon.optim.structure.plan import Entries, Entry, Plan
 from mlip_muon.optim.structure.weights import are_trained, new_layers, sizes
 
 ADAMS_RATES = 0.03  # a multiplier up to this is more likely a rate that was meant for Adam
@@ -25,6 +26,17 @@ ADAMS_RATES = 0.03  # a multiplier up to this is more likely a rate that was mea
 
 def _arguments(names: dict[str, Any]) -> dict[str, Any]:
     return {key: x for key, x in names.items() if key not in ("self", "__class__", "keep")}
+
+
+def _has_many_elements(entry: Entry, count: int) -> bool:
+    return count >= MANY and any(x.shape[0] == count < prod(x.shape) for x in entry.blocks)
+
+
+def _memory(entries: Entries) -> str:
+    counts = {p: sum(state_sizes(x, AutoRule, AutoOptions())) for p, x in entries.items()}
+    own = sum(count * p.dtype.itemsize for p, count in counts.items())
+    ratio = own / max(sum(2 * p.numel() * p.dtype.itemsize for p in entries), 1)
+    return f"State: {sum(counts.values()):,} numbers, {ratio:.2f} times AdamW's memory"
 
 
 class Auto(BlockOptimizer):
@@ -57,7 +69,7 @@ class Auto(BlockOptimizer):
         *,
         weight_decay: float | Tensor = 0.0,
         pretrained: bool | None = None,
-        keep: Keep | None = None,
+        keep: MemoryLike | None = None,
         compile: bool | None = None,
         process_group: Any = None,
     ) -> None:
@@ -66,12 +78,12 @@ class Auto(BlockOptimizer):
         self.keep = keep
 
     @property
-    def keep(self) -> Keep | None:
+    def keep(self) -> MemoryLike | None:
         """It may also be set, for a trainer that loads the weights after it makes this."""
         return self._keep
 
     @keep.setter
-    def keep(self, keep: Keep | None) -> None:
+    def keep(self, keep: MemoryLike | None) -> None:
         if keep is not None and all(x["pretrained"] is False for x in self.param_groups):
             raise ValueError(
                 "keep cannot hold back the long steps of a run from scratch. Give it before the "
@@ -85,16 +97,16 @@ class Auto(BlockOptimizer):
         """What this optimizer does with each parameter, and why."""
         # Only a step may read sharded weights, since all processes must take part.
         may_read = not any(map(_torch.is_sharded, self._matrices()))
-        plan, count, start = super().plan, len(self._defaults.elements), self._start(may_read)
-        remarks = dict(plan.remarks)
-        for p in new_layers(self._matrices()) if start[0] and may_read else ():
-            name = self._names()[p]
-            remarks[name] = "; ".join(filter(None, [remarks.get(name), "new, so steps start long"]))
-        for entry in plan if count >= MANY and not start[0] else ():
-            if any(x.shape[0] == count < torch.Size(x.shape).numel() for x in entry.blocks):
-                said = remarks[entry.name], "shares steps across the periodic table"
-                remarks[entry.name] = "; ".join(filter(None, said))
-        return replace(plan, remarks=remarks, start=start[1], step=self._path())
+        plan, (is_trained, start) = super().plan, self._start(may_read)
+        new = new_layers(self._matrices()) if is_trained and may_read else ()
+        entries, remarks = self._trained(), {}
+        for p, entry in entries.items():
+            said = [plan.remarks[entry.name], "new, so steps start long" * (p in new)]
+            if not is_trained and _has_many_elements(entry, len(self._defaults.elements)):
+                said.append("shares steps across the periodic table")
+            remarks[entry.name] = "; ".join(filter(None, said))
+        notes = _memory(entries), f"Weights: {start}", f"Step: {self._path()}"
+        return Plan(plan.entries, remarks, notes)
 
     def _path(self) -> str:
         compile = self._binding.compile

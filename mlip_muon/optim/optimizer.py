@@ -1,6 +1,7 @@
 """torch's contract, for any rule."""
 
 import logging
+import math
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -27,10 +28,10 @@ from mlip_muon.optim.legacy.plans import adopted, fit_schedulers
 from mlip_muon.optim.legacy.states import upgraded, upgraded_pickle
 from mlip_muon.optim.rules.options import plain
 from mlip_muon.optim.rules.rule import Rule
-from mlip_muon.optim.stepping import parts
 from mlip_muon.optim.stepping.binding import RECAPTURE, Binding
 from mlip_muon.optim.stepping.consolidation import Share, whole_state
-from mlip_muon.optim.stepping.keeping import Keep, Keeping
+from mlip_muon.optim.stepping.keeping import Keeping, MemoryLike
+from mlip_muon.optim.stepping.parts import remark
 from mlip_muon.optim.stepping.schedule import COUNTERS, next_rate
 from mlip_muon.optim.stepping.sharing import chosen_group
 from mlip_muon.optim.stepping.sizes import update_sizes
@@ -38,8 +39,8 @@ from mlip_muon.optim.stepping.stepper import Stepper, unscale
 from mlip_muon.optim.structure.layouts.registry import ROUTING
 from mlip_muon.optim.structure.owners import Owners
 from mlip_muon.optim.structure.parameters import can_train, is_frozen
-from mlip_muon.optim.structure.plan import Plan
-from mlip_muon.optim.structure.routing import Entries, checked, route
+from mlip_muon.optim.structure.plan import Entries, Plan
+from mlip_muon.optim.structure.routing import check_entry, route
 from mlip_muon.optim.structure.weights import BlocksOf
 
 Params = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Group]
@@ -58,9 +59,10 @@ class BlockOptimizer(_torch.Optimizer):
     _began_frozen: dict[Tensor, str]  # or lazy, with their names. They may move to a later group.
     _sized: Sequence[str] = ()  # the options that follow the size of the weights
     _owners: Owners | None = None  # if it was given the model
-    _keep: Keep | None = None  # as the user gave it
+    _keep: MemoryLike | None = None  # as the user gave it
     _keeping: Keeping | None = None  # from that, or from a loaded state
     _consolidated: Mapping[Tensor, dict[str, Tensor]] | None = None  # until the state changes
+    _has_stepped = False
 
     def __init__(
         self,
@@ -98,15 +100,15 @@ class BlockOptimizer(_torch.Optimizer):
             )
         if compile:
             require_compiler(matrices[0].device)
-        plan = Plan(tuple(self._trained(*self.param_groups).values()))
-        self._tell(f"{type(self).__name__} {plan.summary()}")
+        self._tell(f"{type(self).__name__} {Plan(tuple(self._trained().values())).summary()}")
 
-    def _tell(self, line: str) -> None:
+    def _tell(self, text: str, level: int = logging.INFO) -> None:
         if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
-            logger.info(line)
+            logger.log(level, text)
 
-    def _trained(self, *groups: Group) -> Entries:
-        return {p: x for p, x in entries_of(*groups).items() if p not in self._binding.waiting}
+    def _trained(self) -> Entries:
+        waiting = self._binding.waiting
+        return {p: x for p, x in entries_of(*self.param_groups).items() if p not in waiting}
 
     def _before_first_step(self) -> None:
         """For a subclass to set options that follow from the weights."""
@@ -132,7 +134,7 @@ class BlockOptimizer(_torch.Optimizer):
                     f"{self._began_frozen[p]} is no longer frozen, and the state that was loaded "
                     "has no group with its options. Give it one with add_param_group."
                 )
-            checked(entries[p])
+            check_entry(entries[p])
         for group in self.param_groups:  # with the shapes that lazy ones now have
             group["plan"] = as_group(entries_of(group))["plan"]
         self._binding.waiting -= ready
@@ -141,21 +143,10 @@ class BlockOptimizer(_torch.Optimizer):
     def plan(self) -> Plan:
         """What this optimizer does with each parameter, and why."""
         self._admit()
-        entries, remarks, size, memory, adamws = [], {}, 0, 0, 0
-        for group in self.param_groups:
-            options = self.rule.options_type.read(self._defaults.matrix | group)
-            rules = [self.rule.for_blocks(has_blocks) for has_blocks in (False, True)]
-            shapes = [parts.state_shapes(rule, options) for rule in rules]
-            for p, entry in self._trained(group).items():
-                found = parts.parts_of(entry, rules[bool(entry.blocks)], options)
-                entries.append(entry)
-                remarks[entry.name] = parts.remark(entry, found, options)
-                size += (own := sum(parts.state_size(x, shapes[bool(entry.blocks)]) for x in found))
-                memory += own * p.dtype.itemsize
-                adamws += 2 * p.numel() * p.dtype.itemsize
-        if not self.rule.entrywise:  # part of its state lies outside the batches
-            return Plan(tuple(entries), remarks)
-        return Plan(tuple(entries), remarks, size, state_ratio=memory / max(adamws, 1))
+        longest = {p: x.get("max_side", math.inf) for x in self.param_groups for p in x["params"]}
+        entries = self._trained()
+        remarks = {x.name: remark(x, self.rule, longest[p]) for p, x in entries.items()}
+        return Plan(tuple(entries.values()), remarks)
 
     @property
     def skipped_steps(self) -> Tensor:
@@ -171,7 +162,7 @@ class BlockOptimizer(_torch.Optimizer):
     @torch.no_grad()
     def update_sizes(self) -> dict[str, Tensor]:
         """‖last update‖ / ‖weights‖ of each block, without weight decay, by parameter name."""
-        return update_sizes(self._stepper(is_for_a_step=False))
+        return update_sizes(self._stepper(is_for_a_step=False), self._trained(), self.rule)
 
     def add_param_group(self, param_group: Group) -> None:
         """Without `use_muon`, a group is split into its 2-D parameters and the rest."""
@@ -192,7 +183,7 @@ class BlockOptimizer(_torch.Optimizer):
                 problem = "is already in another group" if p in held else "is not a leaf tensor"
                 raise ValueError(f"{entry.name} {problem}. Remove it from this one.")
             if can_train(p):
-                checked(entry)
+                check_entry(entry)
 
         for group in (x for x in self.param_groups if not added.keys().isdisjoint(x["params"])):
             group.update(as_group({p: x for p, x in entries_of(group).items() if p not in added}))
@@ -219,6 +210,10 @@ class BlockOptimizer(_torch.Optimizer):
         self._consolidated = None
         with torch.no_grad():
             stepper = self._stepper()
+            # No sooner, since the plan says what was found of the weights.
+            if not self._has_stepped and logger.isEnabledFor(logging.DEBUG):
+                self._tell(f"The plan of {type(self).__name__}:\n{self.plan}", logging.DEBUG)
+            self._has_stepped = True
             self._binding.rate_check.check(stepper)
             gradients = stepper.gradients()
             if grad_scale is not None:

@@ -20,8 +20,10 @@ from tests.optim.test_sharing import (
     LAST,
     MIDDLE,
     SKIPPED,
+    Gapped,
     Network,
     assert_close,
+    assert_sizes_are_those_of_the_change,
     build,
     state_keys,
     state_size,
@@ -96,6 +98,12 @@ for steps in range(MIDDLE, MIDDLE + 2), range(MIDDLE + 2, LAST):
         train(model, optimizer, steps)
         model.wide.requires_grad_(True)
     assert_close(*(model.state_dict() for model in models))
+
+# The dense copy of a tile has entries that the matrix lacks.
+found = []
+for model, group in (Gapped(), None), (Gapped(), world), (fully_shard(Gapped()), world):
+    found.append(assert_sizes_are_those_of_the_change(model, Auto(model, process_group=group)))
+assert_close(found[1:], found[:1] * 2)
 
 # More processes than matrices.
 layer = nn.Linear(3, 3, bias=False)

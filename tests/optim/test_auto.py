@@ -192,7 +192,7 @@ def test_a_wide_layer_is_taken_as_its_tiles_and_the_plan_says_so():
         torch.testing.assert_close(wide.weight[window], tile.weight, atol=1e-6, rtol=0)
     plan, state = optimizers[0].plan, optimizers[0].state[wide.weight]
     assert "rotated as 2*(80x80), 2*(70x80)" in str(plan)
-    assert plan.state_size == sum(x.numel() for x in state.values() if x.numel() > 1)
+    assert f"State: {sum(x.numel() for x in state.values() if x.numel() > 1):,} " in str(plan)
     assert optimizers[0].update_sizes()["weight"].shape == (1,)
     assert "sides above 128 are not rotated" in str(SOAP(wide).plan)
 

@@ -37,12 +37,10 @@ def test_gathering_and_scattering_lose_nothing(widths, unit, odd, tiled):
     plan = list(make_plan(nn.ModuleList(modules), include="3"))
     parts = [[y for x in matrices(e.blocks) for y in tiles(x, (32, 16))] for e in plan]
     parts = parts if tiled else [matrices(entry.blocks) for entry in plan]
-    places = Flat([entry.shape for entry in plan], parts)
-    layout = buckets.Buckets(places, torch.device("cpu"), lambda size: None, by_element=False)
+    places = Flat(params, parts)
+    layout = buckets.Buckets(places, lambda size: None, by_element=False)
     assert odd or places.lanes[-1].run >= (min(unit, 16) if tiled else unit)
-    flat = torch.zeros(places.size)
-    for view, p in zip(places.views(flat), params, strict=True):
-        view.copy_(p.view(view.shape))
+    flat = places.load(params)
     batches, back = layout.gather(flat), torch.zeros_like(flat)
     for batch, bucket in zip(batches, layout.buckets, strict=True):
         for member in bucket.members:
@@ -63,7 +61,7 @@ def test_an_odd_block_shortens_only_its_own_runs_and_nothing_is_added_atomically
     optimizer = SOAP(model)
     run(model, optimizer, [0])
     entries = [entry for entry in optimizer.plan if entry.blocks]
-    lanes = Flat([x.shape for x in entries], [matrices(x.blocks) for x in entries]).lanes
+    lanes = Flat([x.weight for x in model], [matrices(x.blocks) for x in entries]).lanes
     assert [(x.run, x.stop - x.start - x.run) for x in lanes] == [(32, 128**2 + 2048), (1, 33 * 65)]
     with Count() as count:
         optimizer.step()

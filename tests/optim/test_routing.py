@@ -106,6 +106,28 @@ def test_the_plan_says_why():
     assert Muon(zoo()).plan["linear.weight"] == plan["linear.weight"]
 
 
+def test_a_name_cannot_pass_for_a_row_of_the_plan():
+    model = nn.ModuleDict({"a\nb": nn.Linear(2, 3, bias=False)})
+    _, row, _ = str(make_plan(model)).splitlines()
+    assert row.startswith(r"'a\nb.weight'  [3, 2]  muon")
+
+
+@pytest.mark.parametrize("cls", [Auto, Muon])
+@pytest.mark.parametrize("resumes", [False, True])
+def test_the_log_has_one_line_and_on_request_the_whole_plan_once(cls, resumes, caplog):
+    run(model := zoo(), first := cls(model), [0])
+    for level, tables in ("INFO", 0), ("DEBUG", 1):
+        caplog.clear()
+        caplog.set_level(level, "mlip_muon")
+        optimizer = cls(model)
+        if resumes:
+            optimizer.load_state_dict(first.state_dict())
+        run(model, optimizer, range(2))
+        assert sum(x.startswith(f"{cls.__name__} found") for x in caplog.messages) == 1
+        long = [x.partition("\n")[2] for x in caplog.messages if "\n" in x]
+        assert long == [str(optimizer.plan)] * tables
+
+
 @pytest.mark.parametrize(("rule", "cls"), [("auto", Auto), ("muon", Muon), ("soap", SOAP)])
 def test_make_plan_gives_each_optimizers_plan(rule, cls):
     model = zoo()

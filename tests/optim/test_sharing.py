@@ -13,6 +13,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from mlip_muon import Auto
 from mlip_muon.nn import IrrepsLinear
 from mlip_muon.nn.linear import ElementLinear
+from mlip_muon.optim import Block, Layout, register_layout
 from tests.conftest import ROOT
 
 MIDDLE, LAST, SKIPPED = 7, 13, 3
@@ -35,6 +36,36 @@ class Network(nn.Module):
         x = self.linear(x + self.embedding(elements)).tanh()
         (x,) = self.skip([x[:, None]], torch.eye(5).double()[elements])
         return self.readout(self.wide(x).tanh())
+
+
+class Gapped(nn.Module):
+    """One matrix of 150 × 5 in two tiles, which lacks its lower right corner."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.linspace(-1, 2, 510, dtype=torch.float64))
+
+
+PIECES = Block.dense(150, 3), Block.dense(30, 2, 450)._replace(corner=(0, 3))
+register_layout(Gapped, lambda module: {"weight": Layout("gapped", PIECES)})
+
+
+def assert_sizes_are_those_of_the_change(model, optimizer):
+    def whole():
+        return getattr(model.weight, "full_tensor", model.weight.clone)().detach()
+
+    assert optimizer.update_sizes()["weight"] == 0
+    for step in range(3):
+        before, model.weight.grad = whole(), (model.weight.detach() * (90 + step)).sin()
+        optimizer.step()
+        expected = ((whole() - before).norm() / whole().norm())[None]
+        for _ in range(2):  # asking changes nothing
+            torch.testing.assert_close(optimizer.update_sizes()["weight"], expected)
+    return whole()
+
+
+def test_update_sizes_add_up_tiles_and_pass_over_gaps():
+    assert_sizes_are_those_of_the_change(model := Gapped(), Auto(model))
 
 
 def build(model, **options):

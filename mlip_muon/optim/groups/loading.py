@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mlip_muon.optim.groups.split import UNNAMED, Group, entries_of
 from mlip_muon.optim.stepping.batches import TILES
-from mlip_muon.optim.stepping.consolidation import SHARE
+from mlip_muon.optim.stepping.consolidation import ONLY_A_SHARE
 from mlip_muon.optim.structure.plan import Entry
 from mlip_muon.optim.structure.routing import LAZY
 
@@ -66,5 +66,5 @@ def other_sizes(stored: list[Group], groups: list[Group]) -> str | None:
 def check_tensors(name: str, found: Mapping[str, Any], expected: Mapping[str, Tensor]) -> None:
     for key, tensor in expected.items():
         if not isinstance(found.get(key), Tensor) or found[key].shape != tensor.shape:
-            hint = f". {SHARE}" * (TILES in found and key not in found)
+            hint = f". {ONLY_A_SHARE}" * (TILES in found and key not in found)
             raise refusal(f"{name} needs {key} of shape {list(tensor.shape)}{hint}")

@@ -17,7 +17,6 @@ from mlip_muon.optim.stepping.schedule import COUNTERS
 from mlip_muon.optim.stepping.stepper import CheckedGroup
 from mlip_muon.optim.structure.layouts.registry import ROUTING
 from mlip_muon.optim.structure.parameters import can_train
-from mlip_muon.optim.structure.plan import Entry
 from mlip_muon.optim.structure.weights import sizes
 
 FORMAT = 6  # of the optimizer's state
@@ -53,22 +52,11 @@ class Defaults(NamedTuple):
             raise ValueError(f"rule of {where} is {name!r}. It must be {' or '.join(rules)}.")
         return rules[name]
 
-    def labelled(self, entry: Entry, group: Mapping[str, Any]) -> Entry:
-        """With the name of the rule that it has in this group, or in one of its own kind."""
-        kind = {"use_muon": bool(entry.blocks)}
-        rule = self.rule_of(group if kind.items() <= group.items() else kind, entry.name)
-        return entry._replace(rule=rule.for_blocks(kind["use_muon"]).name)
-
-    def declared(self, rule: type[Rule[Any]]) -> dict[str, Option]:
-        matrix = self.rule.options_type.declared()
-        return {
-            key: x for key, x in matrix.items() if key in INHERITED
-        } | rule.options_type.declared()
-
     def readable(self, rule: type[Rule[Any]]) -> dict[str, Option]:
-        """With `momentum`, which schedulers write into every group."""
+        """Its own options, those it inherits, and `momentum`, which schedulers write everywhere."""
         matrix = self.rule.options_type.declared()
-        return {key: matrix[key] for key in matrix.keys() & {"momentum"}} | self.declared(rule)
+        shared = {key: x for key, x in matrix.items() if key in (*INHERITED, "momentum")}
+        return shared | rule.options_type.declared()
 
     def for_the_size_of(self, group: Group, keys: Iterable[str]) -> dict[str, float]:
         """A rule's own rate suits entries of size 1, and would dwarf smaller ones. So the group's
@@ -108,16 +96,17 @@ class Defaults(NamedTuple):
         self.values(rule, options, where, read=True)
         # Schedulers write each group's tensors in place.
         options |= {k: v.clone() for k, v in options.items() if isinstance(v, Tensor)}
-        plan = tuple(self.labelled(x, group).plain() for x in entries_of(group).values())
+        entries = entries_of(group).values()
+        plan = tuple(x._replace(rule=rule.for_blocks(bool(x.blocks)).name).plain() for x in entries)
         return options | {"rule": rule.name, "plan": plan} | RECORD
 
     def values(
         self, rule: type[Rule[Any]], group: Mapping[str, Any], where: str, read: bool = False
     ) -> Group:
         """The options that a step of this group goes by, checked."""
-        for key in self.declared(rule).keys() - group.keys():
-            raise ValueError(f"{where} has no {key}. Give it one.")
         readable = self.readable(rule)
+        for key in (readable.keys() & {*INHERITED, *rule.options_type.declared()}) - group.keys():
+            raise ValueError(f"{where} has no {key}. Give it one.")
         values = {key: group[key] for key in readable if key in group}
         for key, value in values.items():
             readable[key].check(key, value, where, read=read)

@@ -12,9 +12,8 @@ from mlip_muon.optim.rules.options import plain
 from mlip_muon.optim.structure.bare import warn_of_hidden_blocks
 from mlip_muon.optim.structure.blocks import Block, from_slices, slice_pair
 from mlip_muon.optim.structure.parameters import can_train
-from mlip_muon.optim.structure.plan import Entry
+from mlip_muon.optim.structure.plan import Entries, Entry
 from mlip_muon.optim.structure.routing import (
-    Entries,
     Routing,
     Selection,
     blocks_by_shape,

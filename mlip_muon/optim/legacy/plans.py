@@ -16,8 +16,7 @@ from mlip_muon.optim.groups.loading import difference, ends_alike, refusal
 from mlip_muon.optim.groups.options import BOOKKEEPING
 from mlip_muon.optim.groups.split import UNNAMED, Group, as_group, entries_of
 from mlip_muon.optim.structure.blocks import check_cover
-from mlip_muon.optim.structure.plan import Entry
-from mlip_muon.optim.structure.routing import Entries
+from mlip_muon.optim.structure.plan import Entries, Entry
 
 
 def adopted(stored: list[Group], groups: list[Group], frozen: Container[Tensor]) -> list[Group]:
@@ -74,16 +73,14 @@ def _options(group: Group) -> dict[str, Any]:
 def fit_schedulers(optimizer: Any, before: int) -> None:
     """Once it has another number of groups than when its schedulers were made.
 
-    `LambdaLR` has a function for each group, which its state does not hold. An optimizer has no
-    list of its schedulers, so they must be searched for.
+    `LambdaLR` has a function for each group, which its state does not hold, and it raises if their
+    number is off. An optimizer has no list of its schedulers, so they must be searched for.
     """
-    schedulers = [x for x in gc.get_objects() if issubclass(type(x), LRScheduler)]
-    for fields in (vars(x) for x in schedulers if vars(x).get("optimizer") is optimizer):
-        for key in (
-            key for key in ("lr_lambdas", "base_lrs") if len(fields.get(key, ())) == before
-        ):
-            places = range(len(optimizer.param_groups))
-            fields[key] = [fields[key][min(index, before - 1)] for index in places]
+    places = [min(index, before - 1) for index in range(len(optimizer.param_groups))]
+    for fields in (vars(x) for x in gc.get_objects() if issubclass(type(x), LRScheduler)):
+        for key in "lr_lambdas", "base_lrs":
+            if fields.get("optimizer") is optimizer and len(fields.get(key, ())) == before:
+                fields[key] = [fields[key][index] for index in places]
 
 
 def keyed_by_plan(stored: list[Group]) -> list[Group]:

@@ -10,12 +10,12 @@ from mlip_muon.optim.groups.loading import refusal
 from mlip_muon.optim.rules.auto import step_size
 from mlip_muon.optim.rules.auto.recipe import TILE
 from mlip_muon.optim.stepping.batches import TILES
-from mlip_muon.optim.stepping.consolidation import SHARE
+from mlip_muon.optim.stepping.consolidation import ONLY_A_SHARE
 from mlip_muon.optim.structure.blocks import Matrix, matrices
 from mlip_muon.optim.structure.plan import Entry
 from mlip_muon.optim.structure.tiles import Span, windows
 
-State = dict[str, Tensor]
+Stored = dict[str, Tensor]
 Window = tuple[Span, Span]
 SIDES = "left", "right"
 
@@ -23,14 +23,14 @@ SIDES = "left", "right"
 class Tile(NamedTuple):
     """Its state, as inputs by outputs, and in units of the gradient."""
 
-    numbers: State
+    numbers: Stored
     momentum: Tensor  # [elements, inputs, outputs], in no basis
     second: Tensor  # [inputs, outputs], in the bases
     bases: list[Tensor]
     covariances: list[Tensor]  # in no basis
 
 
-def under_todays_recipe(state: State, entry: Entry, group: Mapping[str, Any]) -> State:
+def under_todays_recipe(state: Stored, entry: Entry, group: Mapping[str, Any]) -> Stored:
     """Each matrix goes on with steps as long as its last."""
     state = dict(state)
     for key, x in state.items():
@@ -44,7 +44,7 @@ def under_todays_recipe(state: State, entry: Entry, group: Mapping[str, Any]) ->
     if old == new:
         return state
     if any(f"momentum_{k}" not in state for k in range(sum(map(len, old)))):
-        raise refusal(f"{entry.name} lacks a tile. {SHARE}")
+        raise refusal(f"{entry.name} lacks a tile. {ONLY_A_SHARE}")
     count, found = 0, []
     for before, after in zip(old, new, strict=True):
         tiles = {window: _read(state, count + k, window) for k, window in enumerate(before)}
@@ -71,7 +71,7 @@ def _is_transposed(window: Window) -> bool:
     return bottom - top > right - left
 
 
-def _read(state: State, k: int, window: Window) -> Tile:
+def _read(state: Stored, k: int, window: Window) -> Tile:
     numbers = {key: state[f"{key}_{k}"] for key in step_size.STORED_AS}
     norms, second = numbers["grad_size"][0].double(), state[f"second_{k}"][0].double()
     bases, covariances, unit = [], [], norms.square().mean()
@@ -91,7 +91,7 @@ def _overlap(new: Span, old: Span, like: Tensor) -> Tensor:
     return (torch.arange(*new)[:, None] == torch.arange(*old)).to(like)
 
 
-def _cut(tiles: Mapping[Window, Tile], window: Window) -> State:
+def _cut(tiles: Mapping[Window, Tile], window: Window) -> Stored:
     """A new tile's state, from the old ones that it overlaps. Its counts are the nearest's."""
     parts = [
         (x, [_overlap(*spans, x.second) for spans in zip(window, old, strict=True)])

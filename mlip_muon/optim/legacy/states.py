@@ -36,42 +36,39 @@ def upgraded(saved: Saved, groups: list[Group]) -> Saved:
     if "format" not in stored[0]:
         counts = saved.get("mlip_muon") or _estimated_counts(saved)
         return saved | {"param_groups": _with_counters(stored, counts)}
-    stored, state = _one_recipe(*_in_eigenbases(without_guests(stored), saved["state"]))
+    stored, state = _from_format_4(without_guests(stored), saved["state"])
     return saved | {"param_groups": stored, "state": state}
 
 
-def _one_recipe(groups: list[Group], state: Mapping[Any, Any]) -> tuple[list[Group], Any]:
-    """From format 6 on, `Auto` has one recipe."""
+def _from_format_4(groups: list[Group], state: Mapping[Any, Any]) -> tuple[list[Group], Any]:
+    """Since then, only the state of `Auto` has changed. From format 6 on, it has one recipe."""
     state = dict(state)
+    groups = [{"pretrained": False} | x if x["rule"] == "auto" else x for x in groups]
     for group in (x for x in groups if x["format"] < 6 and x["rule"] == "auto"):
         for p, entry in zip(group["params"], group["plan"], strict=True):
             if state.get(p):
-                state[p] = under_todays_recipe(state[p], Entry.from_plain(entry), group)
+                own = _in_eigenbases(dict(state[p])) if group["format"] == 4 else state[p]
+                state[p] = under_todays_recipe(own, Entry.from_plain(entry), group)
     groups = [{key: x for key, x in group.items() if key != "recipe"} for group in groups]
     return [group | {"format": FORMAT} for group in groups], state
 
 
-def _in_eigenbases(groups: list[Group], state: Mapping[Any, Any]) -> tuple[list[Group], Any]:
+def _in_eigenbases(own: dict[str, Any]) -> dict[str, Any]:
     """From format 5 on, `Auto` keeps its momentum and its covariances rotated."""
-    state = dict(state)
-    for group in (x for x in groups if x["format"] == 4 and x["rule"] == "auto"):
-        for p in (p for p in group["params"] if state.get(p)):
-            state[p] = own = dict(state[p])
-            own[TILES] = torch.tensor(sum(key.startswith("age_") for key in own))
-            for k in range(own[TILES]):
-                momentum = own[f"momentum_{k}"]
-                for side in "left", "right":
-                    if (basis := own.get(f"{side}_basis_{k}")) is not None:
-                        key = f"{side}_covariance_{k}"
-                        own[key] = basis.mT @ own[key] @ basis
-                        momentum = basis.mT @ momentum if side == "left" else momentum @ basis
-                own[f"momentum_{k}"], length = momentum, momentum.norm(dim=(2, 3), keepdim=True)
-                own[f"size_{k}"] = own[f"size_{k}"].expand_as(length)
-                own[f"momentum_size_{k}"] = length
-                own[f"spread_{k}"] = torch.zeros_like(length)
-                del own[f"age_{k}"]
-    added = [{"pretrained": False} if x["rule"] == "auto" else {} for x in groups]
-    return [new | x for new, x in zip(added, groups, strict=True)], state
+    own[TILES] = torch.tensor(sum(key.startswith("age_") for key in own))
+    for k in range(own[TILES]):
+        momentum = own[f"momentum_{k}"]
+        for side in "left", "right":
+            if (basis := own.get(f"{side}_basis_{k}")) is not None:
+                key = f"{side}_covariance_{k}"
+                own[key] = basis.mT @ own[key] @ basis
+                momentum = basis.mT @ momentum if side == "left" else momentum @ basis
+        own[f"momentum_{k}"], length = momentum, momentum.norm(dim=(2, 3), keepdim=True)
+        own[f"size_{k}"] = own[f"size_{k}"].expand_as(length)
+        own[f"momentum_size_{k}"] = length
+        own[f"spread_{k}"] = torch.zeros_like(length)
+        del own[f"age_{k}"]
+    return own
 
 
 def _with_counters(groups: list[Group], counts: Mapping[str, Any]) -> list[Group]:
@@ -141,5 +138,5 @@ def upgraded_pickle(state: Saved) -> Saved:
     groups, added = without_guests(groups), {"_began_frozen": {}, "_waiting": []}
     if frozen := state.get("_frozen") or [*state.get("_roster", {}).values()]:
         added = {"_began_frozen": take_in_frozen(groups, *frozen), "_waiting": frozen[1]}
-    groups, tensors = _one_recipe(*_in_eigenbases(groups, state["state"]))
+    groups, tensors = _from_format_4(groups, state["state"])
     return added | state | {"param_groups": groups, "state": tensors}

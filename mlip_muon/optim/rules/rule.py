@@ -113,7 +113,7 @@ class Rule(Generic[RuleOptions]):
         """The work that is done now and then. It changes nothing if `is_due` is 0, not 1."""
 
     @classmethod
-    def tile(cls, count: int, inputs: int, outputs: int, options: RuleOptions) -> tuple[int, int]:
+    def tile(cls, inputs: int, outputs: int) -> tuple[int, int]:
         """The most inputs and outputs of a piece that is taken as a block of its own."""
         return inputs, outputs
 

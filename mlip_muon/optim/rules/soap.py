@@ -23,7 +23,7 @@ from mlip_muon.optim.rules.options import (
 )
 from mlip_muon.optim.rules.rule import Blocks, Rule, Step
 
-POWER = Range(lambda v: is_number(v) and 0 < v <= 1, "above 0 and at most 1")
+POWERS = Range(lambda v: is_number(v) and 0 < v <= 1, "above 0 and at most 1")
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class SOAPOptions(Options):
     momentum: Tensor = option(0.985, FRACTION, scheduled=True)
     momentum_warmup: float = option(5.0, SIZE)
     beta2: float = option(0.9, FRACTION)
-    power: float = option(0.65, POWER)
+    power: float = option(0.65, POWERS)
     eps: float = option(1e-5, POSITIVE)
     refresh: int = option(10, COUNT)
     max_side: int = option(128, COUNT)

@@ -18,22 +18,16 @@ class Batches(Buckets):
     """`stored` has each parameter's views of the state, unpadded. They are never replaced."""
 
     def __init__(
-        self,
-        flat: Flat,
-        vector: Tensor,
-        rule: type[Rule[Any]],
-        options: Any,
-        elements: tuple[int, ...],
+        self, flat: Flat, rule: type[Rule[Any]], options: Any, elements: tuple[int, ...]
     ) -> None:
         self.elements = elements
         shapes = state_shapes(rule, options)
-        super().__init__(flat, vector.device, lambda size: [*shapes(size)], bool(rule.entrywise))
-        self._vector, self._views = vector, flat.views(vector)
+        super().__init__(flat, lambda size: [*shapes(size)], bool(rule.entrywise))
         self.stored: list[dict[str, Tensor]] = [
             {TILES: torch.tensor(len(its), device="cpu")} if rule.entrywise else {}
             for its in flat.parts
         ]
-        like = vector.new_zeros(())
+        like = flat.vector.new_zeros(())
         self.states = [rule.init(like.expand(bucket.shape), options) for bucket in self.buckets]
         for bucket, state in zip(self.buckets, self.states, strict=True):
             for member in bucket.members:
@@ -44,7 +38,7 @@ class Batches(Buckets):
                     self.stored[member.parameter][f"{key}_{member.order}"] = view
 
     def views(self, vector: Tensor) -> list[Tensor]:
-        return self._views if vector is self._vector else self.flat.views(vector)
+        return self.flat.views if vector is self.flat.vector else self.flat.views_of(vector)
 
     def pieces(self) -> list[list[tuple[tuple[int, int], list[Piece]]]]:
         return [[x for member in y.members for x in self._placed(member)] for y in self.buckets]
@@ -63,21 +57,20 @@ class Batches(Buckets):
     def by_shape(self, function: Callable[[int, int], float]) -> Tensor:
         shapes = [member.matrix.shape for member in self.members]
         values = [x for count, *sides in shapes for x in [function(*sides)] * count]
-        return torch.tensor(values, dtype=self._vector.dtype, device="cpu").to(self._vector.device)
+        return torch.tensor(values, dtype=self.flat.vector.dtype, device="cpu").to(self.flat.vector)
 
     def entry_state(self, key: str, dtype: torch.dtype | None = None) -> Tensor:
-        self._store(key, self.views(state := torch.zeros_like(self._vector, dtype=dtype)))
+        self._store(key, self.views(state := torch.zeros_like(self.flat.vector, dtype=dtype)))
         return state
 
     def parameter_state(self, key: str) -> Tensor:
-        state = self._vector.new_zeros(len(self.stored), dtype=torch.float32)
+        state = self.flat.vector.new_zeros(len(self.stored), dtype=torch.float32)
         self._store(key, state.unbind())
         return state
 
     def matrix_state(self, key: str) -> Tensor:
-        counts = [member.matrix.shape[0] for member in self.members]
-        state = self._vector.new_zeros(sum(counts))
-        for member, part in zip(self.members, state.split(counts), strict=True):
+        state = self.flat.vector.new_zeros(sum(x.matrix.shape[0] for x in self.members))
+        for member, part in self.by_member(state):
             view = part.view(-1, member.elements, 1, 1)
             self.stored[member.parameter][f"{key}_{member.order}"] = view
         return state

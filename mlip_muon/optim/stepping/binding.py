@@ -14,7 +14,7 @@ from mlip_muon.optim.stepping.stepper import CheckedGroup, Stepper, is_capturing
 from mlip_muon.optim.stepping.watched import Watched, WatchedState
 
 Group = dict[str, Any]
-State = Mapping[Tensor, Mapping[str, Any]]
+States = Mapping[Tensor, Mapping[str, Any]]
 STRUCTURE = (None, "params", "plan", "rule", "use_muon", *COUNTERS)  # as stored
 RECAPTURE = "To change it, take a step that is not captured, make the change, and capture again."
 
@@ -47,7 +47,7 @@ class Binding:
         self.stateless: list[Tensor] = []
         self.waiting: set[Tensor] = set()
 
-    def current(self, groups: list[Group], state: State) -> Stepper:
+    def current(self, groups: list[Group], state: States) -> Stepper:
         """`self.state` is the optimizer's state from now on. `groups` is changed in place."""
         has_moved = _places(groups, self.waiting) != self._places
         if self.stepper is None or self.is_stale or has_moved or state is not self.state:
@@ -68,7 +68,7 @@ class Binding:
 
     @torch.no_grad()
     def build(
-        self, groups: list[Group], state: State, waiting: set[Tensor], where: str = "group"
+        self, groups: list[Group], state: States, waiting: set[Tensor], where: str = "group"
     ) -> Stepper:
         """Check the groups, and start a stepper from them. It changes nothing."""
         checked = [self.check(x, f"{where} {k}", waiting) for k, x in enumerate(groups)]
@@ -84,7 +84,7 @@ class Binding:
         return stepper
 
     @torch.no_grad()
-    def bind(self, new: Stepper, groups: list[Group], given: list[Group], state: State) -> None:
+    def bind(self, new: Stepper, groups: list[Group], given: list[Group], state: States) -> None:
         """Go on with a stepper that was built from `given` and `state`. `groups` become those."""
         if self.stepper and self.stepper.structure == new.structure:
             self.stepper.continue_from(new)  # a compiled or captured step stays valid

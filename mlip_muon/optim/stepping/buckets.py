@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
@@ -59,10 +59,8 @@ class Bucket(NamedTuple):
 class Buckets:
     """Blocks share a bucket only if `kind` says the same of their sizes."""
 
-    def __init__(
-        self, flat: Flat, device: torch.device, kind: Callable[[Size], object], by_element: bool
-    ) -> None:
-        self.flat = flat
+    def __init__(self, flat: Flat, kind: Callable[[Size], object], by_element: bool) -> None:
+        self.flat, device = flat, flat.vector.device
         found = [
             Placement(k, order, matrix, matrix.shape[0] if by_element else 1)
             for k, its in enumerate(flat.parts)
@@ -112,10 +110,8 @@ class Buckets:
         size, segments = bound([member.size for member in members]), []
         for (lane, is_transposed), group in groupby(members, way):
             own, (height, width) = list(group), size[::-1] if is_transposed else size
-            rows, spare = (
-                slice(own[0].rows.start, own[-1].rows.stop),
-                width % self.flat.lanes[lane].run,
-            )
+            rows = slice(own[0].rows.start, own[-1].rows.stop)
+            spare = width % self.flat.lanes[lane].run
             shape = rows.stop - rows.start, height, width - spare
             segments.append(Segment(lane, is_transposed, shape, spare, rows, own))
         elements = members[0].elements
@@ -124,19 +120,13 @@ class Buckets:
     def _sources(self, segment: Segment) -> Tensor:
         """Which of its lane's runs each run of the segment is. Padding reads the last."""
         lane = self.flat.lanes[segment.lane]
-        zeros = lane.stop - lane.start - lane.run
-        sources = torch.full(segment.shape, zeros, device="cpu")
+        sources = torch.full(segment.shape, lane.stop - lane.run, device="cpu")
         for member in segment.members:
-            local = member.matrix.positions()
-            local = (
-                local.mT if (local.shape[1] > local.shape[2]) != segment.is_transposed else local
-            )
-            start = self.flat.starts[member.parameter] - lane.start
-            first, (count, rows, cols) = member.rows.start - segment.rows.start, local.shape
-            sources[first : first + count, :rows, :cols] = torch.where(
-                local < 0, zeros, local + start
-            )
-        return sources.flatten()[:: lane.run] // lane.run
+            own = self.flat.positions(member.parameter, member.matrix)
+            own = own.mT if (own.shape[1] > own.shape[2]) != segment.is_transposed else own
+            first, (count, rows, cols) = member.rows.start - segment.rows.start, own.shape
+            sources[first : first + count, :rows, :cols] = own
+        return (sources.flatten()[:: lane.run] - lane.start) // lane.run
 
     def is_nonzero(self, vector: Tensor) -> Tensor:
         """A running count needs no atomic adds."""
@@ -167,6 +157,11 @@ class Buckets:
         shapes = [(*numbers.shape[:-1], *bucket.shape[:2], 1, 1) for bucket in self.buckets]
         parts = numbers.split_with_sizes([shape[-4] * shape[-3] for shape in shapes], -1)
         return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+    def by_member(self, numbers: Tensor) -> Iterator[tuple[Placement, Tensor]]:
+        """[..., matrices] -> [..., count] for each."""
+        counts = [member.matrix.shape[0] for member in self.members]
+        return zip(self.members, numbers.split(counts, -1), strict=True)
 
     def scatter(self, batches: Sequence[Tensor], factors: Tensor | None, vector: Tensor) -> None:
         parts: list[list[Tensor]] = [[] for _ in self.flat.lanes]

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-SHARE = (
+ONLY_A_SHARE = (
     "This is one process's share of the optimizer's state. Call consolidate_state_dict() on all "
     "processes before state_dict(), or save with torch.distributed.checkpoint"
 )
@@ -19,7 +19,7 @@ class Share(dict[str, Tensor]):
     """`torch.save` refuses it. `torch.distributed.checkpoint` saves its tensors one by one."""
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        raise RuntimeError(f"{SHARE}.")
+        raise RuntimeError(f"{ONLY_A_SHARE}.")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Share":
         return Share(copy.deepcopy(dict(self), memo))

@@ -13,7 +13,7 @@ from mlip_muon.optim.rules.rule import Rule, Step
 from mlip_muon.optim.stepping.batches import TILES, Batches
 from mlip_muon.optim.stepping.flat import Flat
 from mlip_muon.optim.stepping.parts import parts_of
-from mlip_muon.optim.structure.plan import Entry
+from mlip_muon.optim.structure.plan import Entries
 
 Gradients = list[Tensor | None]
 
@@ -29,7 +29,7 @@ class Driver:
     def __init__(
         self,
         rule: type[Rule[Any]],
-        entries: Mapping[Tensor, Entry],
+        entries: Entries,
         values: Mapping[str, Any],
         scheduled: Sequence[str],
     ) -> None:
@@ -38,12 +38,10 @@ class Driver:
         self._now = dict(zip(scheduled, self._row, strict=True))
         self.step = Step(*(self._now[key] for key in ("steps", "taken", "rate", "rate_in_use")))
         options = self.options_from(rule, values)
-        shapes = [entry.shape for entry in self.entries]
-        flat = Flat(shapes, [parts_of(entry, rule, options) for entry in self.entries])
-        self.vector = self.params[0].new_zeros(flat.size)
-        self.blocks = Batches(flat, self.vector, rule, options, values["elements"])
-        self.views, self._bits = self.blocks.views(self.vector), self.vector.view(torch.int32)
-        _torch.copy_all(self.views, self.params)
+        self.flat = Flat(self.params, [parts_of(entry, rule) for entry in self.entries])
+        self.vector, self.views = self.flat.load(self.params), self.flat.views
+        self._bits = self.vector.view(torch.int32)
+        self.blocks = Batches(self.flat, rule, options, values["elements"])
         self.rule = rule(self.blocks, self.vector, options)
         self.vector.zero_()
 
@@ -54,12 +52,8 @@ class Driver:
 
     def load(self, grads: Gradients) -> Tensor:
         """Take the gradients, and return a scalar that is finite only if they can be used."""
-        given = present(grads, grads)
-        if len(given) < len(grads):
-            self.vector.zero_()
-        if given:
-            _torch.copy_all(present(self.views, grads), given)
-        return self.vector.dot(self.vector) if self.rule.squares_gradient else self.vector.sum()
+        vector = self.flat.load(grads)
+        return vector.dot(vector) if self.rule.squares_gradient else vector.sum()
 
     def idle_state(self, grads: Gradients) -> list[Tensor]:
         """One graph serves all steps, so what has no gradient is computed too, and put back."""
@@ -88,6 +82,8 @@ class Driver:
         with nullcontext() if calls is not None else _torch.replayed_only_if(mask):
             self.rule.refresh(mask)
 
-
-def present(items: Sequence[Any], grads: Gradients) -> list[Any]:
-    return [item for item, grad in zip(items, grads, strict=True) if grad is not None]
+    def squared_norms(self) -> Tensor:
+        """[2, matrices]: of each one's last change, which lacks the decay, and of its weights."""
+        vectors = self.vector, Flat(self.params, self.flat.parts).load(self.params)
+        batches = (x for vector in vectors for x in self.blocks.gather(vector))
+        return torch.cat([x.square_().sum((2, 3)).flatten() for x in batches]).view(2, -1)

@@ -1,102 +1,99 @@
 """Move entries between the processes that hold them and those that compute their change."""
 
-from collections.abc import Sequence
-from itertools import accumulate
+import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mlip_muon.optim import _torch
+from mlip_muon.optim.stepping.flat import Flat
 from mlip_muon.optim.structure.blocks import Matrix
+from mlip_muon.optim.structure.parameters import unflatten
 
 
-class Holding(NamedTuple):
-    local: Tensor  # what this process has of a parameter
-    bounds: list[int]  # where each process's shard starts in the flat parameter, and the last ends
+class Claim(NamedTuple):
+    """A tile, and the process that steps it."""
 
-
-Claim = tuple[int, Matrix]  # the index of a holding, and a matrix in it
+    parameter: Tensor
+    order: int  # among the parameter's tiles
+    matrix: Matrix
+    rank: int
 
 
 class Exchange:
-    """For parameters of one dtype and device. `claims` has a list for each process.
+    """For `alike` parameters. Every process holds all their entries, and the same gradient.
 
     Attributes:
-        held: All entries that this process holds, and then a zero.
-        views: Each holding's part of `held`.
-        size: Of the vector of this process's claims, each as a dense [count, inputs, outputs].
+        held: All entries that this process holds: of the gradient, and then of the change.
+        copies: For each of its `own` claims, a dense [count, inputs, outputs] in `claimed`. The
+            rule takes those for weights, and finds their gradients in `grads`.
     """
 
-    def __init__(
-        self, holdings: Sequence[Holding], claims: Sequence[Sequence[Claim]], group: Any
-    ) -> None:
-        self.group, self.rank = group, dist.get_rank(group)
-        sizes = [x.local.numel() for x in holdings]
-        self.starts = list(accumulate(sizes, initial=0))
-        self.held = holdings[0].local.new_zeros(self.starts[-1] + 1)
-        parts = zip(self.held[:-1].split(sizes), holdings, strict=True)
-        self.views = [part.view(x.local.shape) for part, x in parts]
-        self.sizes = [sum(torch.Size(m.shape).numel() for _, m in its) for its in claims]
-        self.size = self.sizes[self.rank]
-        self._index(holdings, claims)
+    def __init__(self, params: list[Tensor], claims: Iterable[Claim], group: Any) -> None:
+        self.params, self.group, self._places = params, group, {p: k for k, p in enumerate(params)}
+        self.held = Flat([*map(_torch.local, params)], [()] * len(params))
+        self.claims = [x for x in claims if x.parameter in self._places]
+        self.own = [x for x in self.claims if x.rank == group.rank()]
+        shapes = [x.matrix.shape for x in self.own]
+        self.claimed, self.grads = self.held.vector.new_zeros(2, sum(map(math.prod, shapes)))
+        self.copies = unflatten(self.claimed, shapes)
+        for copy, grad in zip(self.copies, unflatten(self.grads, shapes), strict=True):
+            copy.grad = grad
+        self._index()
+        self.collect_weights()  # the rule measures them once
 
-    def _index(self, holdings: Sequence[Holding], claims: Sequence[Sequence[Claim]]) -> None:
-        raise NotImplementedError
+    def _index(self) -> None:
+        own = (self.held.positions(self._places[x.parameter], x.matrix) for x in self.own)
+        self._sources = self._joined(own)
+        self._zeros = [lane.runs(self.held.vector)[-1] for lane in self.held.lanes]
 
-    def collect(self, claimed: Tensor) -> None:
-        """Fill the vector of this process's claims from `held`."""
-        raise NotImplementedError
+    def _joined(self, indices: Iterable[Tensor]) -> Tensor:
+        longest = max(len(self.held.vector), len(self.claimed))
+        dtype = torch.int32 if longest < 2**30 else torch.int64
+        parts = [x.flatten().to(dtype) for x in (torch.zeros(0, device="cpu"), *indices)]
+        return torch.cat(parts).to(self.claimed.device)
 
-    def deliver(self, claimed: Tensor) -> None:
-        """Fill `held` from every process's claims."""
-        raise NotImplementedError
+    def collect_weights(self) -> None:
+        weights = [*map(_torch.local, self.params)]
+        self.collect(Flat(weights, self.held.parts).load(weights), self.claimed)
 
-    def _joined(self, indices: Sequence[Tensor]) -> Tensor:
-        small = torch.int32 if max(len(self.held), sum(self.sizes)) < 2**30 else torch.int64
-        return torch.cat(
-            [torch.zeros(0, dtype=small, device="cpu"), *(x.to(small) for x in indices)]
-        ).to(self.held.device)
+    def collect(self, vector: Tensor, out: Tensor) -> None:
+        """Fill a vector of this process's claims from one like that of `held`."""
+        torch.index_select(vector, 0, self._sources, out=out)
 
+    def deliver(self) -> None:
+        """Fill `held` from every process's `claimed`, as a sum with the others' zeros.
 
-class Replicated(Exchange):
-    """Every process holds all entries, and the same gradient. One collective a step."""
-
-    def _index(self, holdings: Sequence[Holding], claims: Sequence[Sequence[Claim]]) -> None:
-        own = ((matrix.positions().flatten(), self.starts[k]) for k, matrix in claims[self.rank])
-        zero = len(self.held) - 1
-        self.sources = self._joined([torch.where(x < 0, zero, x + start) for x, start in own])
-
-    def collect(self, claimed: Tensor) -> None:
-        torch.index_select(self.held, 0, self.sources, out=claimed)
-
-    def deliver(self, claimed: Tensor) -> None:
-        """A sum with the others' zeros. An all-gather would pad every share to the largest, which
-        among many processes comes to several times the model.
+        An all-gather would pad every share to the largest, which among many processes comes to
+        several times the model.
         """
-        self.held.zero_().index_put_((self.sources,), claimed)
-        self.held[-1:].zero_()  # padding has written there
-        dist.all_reduce(self.held, group=self.group)
+        vector = self.held.vector.zero_().index_put_((self._sources,), self.claimed)
+        for zeros in self._zeros:  # the gaps of a matrix have written there
+            zeros.zero_()
+        dist.all_reduce(vector, group=self.group)
 
 
-class Sharded(Exchange):
-    """Each process holds a stretch of each flat parameter. Two collectives a step."""
+class ShardedExchange(Exchange):
+    """Each process holds a stretch of each flat parameter. Either way is one all-to-all."""
 
-    def _index(self, holdings: Sequence[Holding], claims: Sequence[Sequence[Claim]]) -> None:
-        sent: list[list[Tensor]] = [[] for _ in claims]
-        received: list[list[Tensor]] = [[] for _ in claims]
-        for rank, its in enumerate(claims):
-            at = 0
-            for k, matrix in its:
-                local, bounds = matrix.positions().flatten(), holdings[k].bounds
-                low, high = bounds[self.rank : self.rank + 2]
-                sent[rank].append(local[(low <= local) & (local < high)] - low + self.starts[k])
-                for holder, places in enumerate(received if rank == self.rank else ()):
-                    is_its = (bounds[holder] <= local) & (local < bounds[holder + 1])
-                    places.append(is_its.nonzero().flatten() + at)
-                at += len(local)
-        self.in_held, self.in_claims = (
-            (self._joined([x for its in lists for x in its]), [sum(map(len, x)) for x in lists])
+    def _index(self) -> None:
+        me, ranks, at = self.group.rank(), range(self.group.size()), 0
+        sent: list[list[Tensor]] = [[] for _ in ranks]
+        received: list[list[Tensor]] = [[] for _ in ranks]
+        for p, _, matrix, rank in self.claims:
+            shard = -(-len(p) // len(ranks)) * math.prod(p.shape[1:])  # the last may be shorter
+            index, start = matrix.positions().flatten(), self.held.starts[self._places[p]]
+            holders = index // shard  # -1 in a gap
+            sent[rank].append(index[holders == me] % shard + start)
+            if rank == me:
+                for holder, places in enumerate(received):
+                    places.append((holders == holder).nonzero() + at)
+                at += len(index)
+        self._in_held, self._in_claims = (
+            (self._joined(x for its in lists for x in its), [sum(map(len, x)) for x in lists])
             for lists in (sent, received)
         )
 
@@ -106,8 +103,8 @@ class Sharded(Exchange):
         dist.all_to_all_single(arrived, leaving, put[1], taken[1], self.group)
         target.index_put_((put[0],), arrived)
 
-    def collect(self, claimed: Tensor) -> None:
-        self._move(self.held, self.in_held, claimed.zero_(), self.in_claims)
+    def collect(self, vector: Tensor, out: Tensor) -> None:
+        self._move(vector, self._in_held, out.zero_(), self._in_claims)
 
-    def deliver(self, claimed: Tensor) -> None:
-        self._move(claimed, self.in_claims, self.held, self.in_held)
+    def deliver(self) -> None:
+        self._move(self.claimed, self._in_claims, self.held.vector, self._in_held)

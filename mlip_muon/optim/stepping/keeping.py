@@ -2,21 +2,22 @@
 
 import json
 import warnings
-from collections.abc import Container, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Container, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
 from mlip_muon.errors import InputError, check_format
 from mlip_muon.optim import _torch
+from mlip_muon.optim.stepping.flat import alike
 from mlip_muon.optim.stepping.projection import FORMAT, Projection, check_shapes, unpacked
 
 WHOLE_WEIGHTS = "keep needs whole weights on each process. Use DDP in place of fully_shard."
 
 
 @runtime_checkable
-class Keep(Protocol):
+class MemoryLike(Protocol):
     """What the optimizer needs of the result of `remember`."""
 
     parameters: dict[str, Tensor]
@@ -38,9 +39,9 @@ class Keeping:
         self._made_for: Any = None
 
     @classmethod
-    def of(cls, keep: Keep, names: Mapping[Tensor, str]) -> "Keeping":
+    def of(cls, keep: MemoryLike, names: Mapping[Tensor, str]) -> "Keeping":
         """`names` has the optimizer's parameters. One that was not remembered moves freely."""
-        if not isinstance(keep, Keep):
+        if not isinstance(keep, MemoryLike):
             raise TypeError(
                 f"keep is {keep!r}. Give the result of mlip_muon.remember(model, forces)."
             )
@@ -75,10 +76,16 @@ class Keeping:
         mine, theirs = self.state, other.state
         return mine["layout"] == theirs["layout"] and mine["directions"].equal(theirs["directions"])
 
-    def around_a_step(self, trained: Container[Tensor]) -> AbstractContextManager[None]:
+    @contextmanager
+    def around_a_step(self, trained: Container[Tensor]) -> Iterator[None]:
         """`trained` is the same object until the parameters, their device or their dtype change."""
         if trained is not self._made_for:
             found = unpacked(self.state)
             members = {p: found[name] for name, p in self.parameters.items() if p in trained}
-            self._projection, self._made_for = Projection(members), trained
-        return self._projection.around_a_step()
+            self._projections = [Projection({p: members[p] for p in x}) for x in alike(members)]
+            self._made_for = trained
+        for projection in self._projections:
+            projection.before_a_step()
+        yield
+        for projection in self._projections:
+            projection.after_a_step()

@@ -14,12 +14,16 @@ from mlip_muon.optim.structure.plan import Entry, describe
 from mlip_muon.optim.structure.tiles import tiles
 
 
-def parts_of(entry: Entry, rule: type[Rule[Any]], options: Any) -> list[Matrix]:
+def tiles_of(matrix: Matrix, rule: type[Rule[Any]]) -> list[Matrix]:
+    return tiles(matrix, rule.tile(*matrix.shape[1:]))
+
+
+def parts_of(entry: Entry, rule: type[Rule[Any]]) -> list[Matrix]:
     """For a rule that takes a parameter with no blocks as a matrix, it is one column."""
     entries = math.prod(entry.shape)
     column = [Block.dense(entries, 1, transposed=True)] if rule.entrywise and entries else []
-    whole = matrices(entry.blocks or column)
-    return [tile for x in whole for tile in tiles(x, rule.tile(*x.shape, options))]
+    its_rule = rule.for_blocks(bool(entry.blocks))
+    return [tile for x in matrices(entry.blocks or column) for tile in tiles_of(x, its_rule)]
 
 
 def state_shapes(rule: type[Rule[Any]], options: Any) -> Callable[[Size], dict[str, torch.Size]]:
@@ -34,14 +38,16 @@ def state_shapes(rule: type[Rule[Any]], options: Any) -> Callable[[Size], dict[s
     return shapes
 
 
-def state_size(part: Matrix, shapes: Callable[[Size], dict[str, torch.Size]]) -> int:
-    count, *sides = part.shape
-    return sum(shape.numel() for shape in shapes((*sorted(sides), count)).values())
+def state_sizes(entry: Entry, rule: type[Rule[Any]], options: Any) -> list[int]:
+    """The numbers that each of its parts keeps."""
+    shapes = state_shapes(rule.for_blocks(bool(entry.blocks)), options)
+    sizes = [(*sorted(sides), count) for (count, *sides), _ in parts_of(entry, rule)]
+    return [sum(shape.numel() for shape in shapes(size).values()) for size in sizes]
 
 
-def remark(entry: Entry, parts: list[Matrix], options: Any) -> str:
+def remark(entry: Entry, rule: type[Rule[Any]], longest: float) -> str:
     """What the plan must add, where a rule that rotates does not take a block as it is."""
-    longest = getattr(options, "max_side", math.inf)
+    parts = parts_of(entry, rule)
     if entry.blocks and any(max(part.shape[1:]) > longest for part in parts):
         return f"sides above {longest} are not rotated"
     return f"rotated as {describe(parts)}" if len(parts) > len(matrices(entry.blocks)) > 0 else ""

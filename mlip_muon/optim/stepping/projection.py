@@ -4,9 +4,7 @@ It acts on the change that the step has made, so it knows nothing of the rule.
 """
 
 import json
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -112,42 +110,27 @@ def _stacked(tiles: Sequence[Directions], rows: int, cols: int, like: Tensor) ->
     return _Batch(*(torch.stack(x).to(like).contiguous() for x in zip(*padded, strict=True)))
 
 
-class _Part:
-    """The parameters of one dtype on one device."""
+class Projection:
+    """For `alike` parameters, under `no_grad`. An element with no step keeps its bits."""
 
     def __init__(self, members: Mapping[Tensor, Remembered]) -> None:
         self.weights, found = list(members), [x.directions for x in members.values()]
-        flat = Flat([x.shape for x in members.values()], [[x.tile for x in its] for its in found])
-        self.before, self.after = self.weights[0].new_zeros(2, flat.size)
-        self.befores, self.afters = flat.views(self.before), flat.views(self.after)
-        self.buckets = Buckets(flat, self.before.device, lambda size: None, by_element=True)
+        tiles = [[x.tile for x in its] for its in found]
+        self.before, self.after = Flat(self.weights, tiles), Flat(self.weights, tiles)
+        self.buckets = Buckets(self.before, lambda size: None, by_element=True)
         self.batches = [
-            _stacked([found[x.parameter][x.order] for x in its], rows, cols, self.before)
+            _stacked([found[x.parameter][x.order] for x in its], rows, cols, self.before.vector)
             for (*_, rows, cols), _, its in self.buckets.buckets
         ]
 
-    def project(self) -> None:
-        _torch.copy_all(self.afters, self.weights)
-        starts, steps = map(self.buckets.gather, (self.before, self.after.sub_(self.before)))
-        with _torch.full_precision(self.before.device):
+    def before_a_step(self) -> None:
+        self.before.load(self.weights)
+
+    def after_a_step(self) -> None:
+        before, after = self.before.vector, self.after.load(self.weights)
+        starts, steps = map(self.buckets.gather, (before, after.sub_(before)))
+        with _torch.full_precision(before.device):
             kept = [*map(_Batch.kept, self.batches, starts, steps)]
-        self.buckets.scatter(kept, None, self.after)
-        self.after.add_(self.before)
-        _torch.copy_all(self.weights, self.afters)
-
-
-class Projection:
-    def __init__(self, members: Mapping[Tensor, Remembered]) -> None:
-        kinds: dict[Any, dict[Tensor, Remembered]] = defaultdict(dict)
-        for p, remembered in members.items():
-            kinds[p.device, p.dtype][p] = remembered
-        self.parts = [_Part(x) for x in kinds.values()]
-
-    @contextmanager
-    def around_a_step(self) -> Iterator[None]:
-        """Under `no_grad`. An element that the step leaves alone keeps its bits."""
-        for part in self.parts:
-            _torch.copy_all(part.befores, part.weights)
-        yield
-        for part in self.parts:
-            part.project()
+        self.buckets.scatter(kept, None, after)
+        after.add_(before)
+        _torch.copy_all(self.weights, self.after.views)

@@ -1,43 +1,22 @@
 """Partition the tiles among processes, so that each computes and stores its share."""
 
 import heapq
-import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from mlip_muon.optim import _torch
-from mlip_muon.optim.rules.rule import Rule
 from mlip_muon.optim.stepping.batches import TILES
-from mlip_muon.optim.stepping.driver import Gradients, present
-from mlip_muon.optim.stepping.exchange import Exchange, Holding, Replicated, Sharded
-from mlip_muon.optim.stepping.parts import parts_of, state_shapes, state_size
+from mlip_muon.optim.stepping.driver import Gradients
+from mlip_muon.optim.stepping.exchange import Claim, Exchange, ShardedExchange
+from mlip_muon.optim.stepping.flat import alike, present
+from mlip_muon.optim.stepping.parts import parts_of, state_sizes
 from mlip_muon.optim.stepping.stepper import CheckedGroup, Stepper, checked_gradients
-from mlip_muon.optim.structure.blocks import Block, Matrix
-from mlip_muon.optim.structure.plan import Entry
-
-
-class Tiled(NamedTuple):
-    """A parameter, and its tiles."""
-
-    row: int  # of its group
-    parameter: Tensor
-    entry: Entry
-    parts: list[Matrix]
-    costs: list[int]  # tiles have bounded sides, so the work goes as the size of the state
-
-
-class Pool(NamedTuple):
-    """Parameters that move together. The rule sees `changes`, which start at zero, as weights."""
-
-    members: list[Tiled]
-    exchange: Exchange
-    changes: Tensor
-    grads: Tensor
+from mlip_muon.optim.structure.blocks import Block
 
 
 def chosen_group(given: Any) -> Any:
@@ -63,32 +42,19 @@ def partition(costs: Sequence[int], processes: int) -> list[int]:
     return owners
 
 
-def _members(checked: Sequence[CheckedGroup]) -> Iterator[Tiled]:
-    for row, (rule, values, entries, _) in enumerate(checked):
-        options = rule.options_type.read(values)
+def _claims(checked: Sequence[CheckedGroup], group: Any) -> list[Claim]:
+    """Tiles have bounded sides, so the work goes as the size of the state."""
+    tiles, costs = [], []
+    for rule, values, entries, _ in checked:
         for p, entry in entries.items():
-            parts = parts_of(entry, its_rule := rule.for_blocks(bool(entry.blocks)), options)
-            shapes = state_shapes(its_rule, options)
-            yield Tiled(row, p, entry, parts, [state_size(part, shapes) for part in parts])
-
-
-def _holding(member: Tiled, group: Any) -> Holding:
-    p, size = member.parameter, dist.get_world_size(group)
-    if not _torch.is_sharded(p):
-        return Holding(p, [])
-    if _torch.shard_place(p) != (dist.get_rank(group), size):
-        raise ValueError(
-            f"{member.entry.name} is not sharded along its first axis over process_group. Use "
-            "fully_shard, and give the group of its mesh's sharded axis."
-        )
-    rows = -(-len(p) // size)
-    bounds = [min(k * rows, len(p)) * math.prod(p.shape[1:]) for k in range(size + 1)]
-    return Holding(_torch.local(p), bounds)
-
-
-def _untiled(rule: Any) -> Any:
-    """For blocks that are tiles already. One that is thinner than its block would be cut again."""
-    return type(rule.__name__, (rule,), {"tile": Rule.tile})
+            if _torch.is_sharded(p) and _torch.shard_place(p) != (group.rank(), group.size()):
+                raise ValueError(
+                    f"{entry.name} is not sharded along its first axis over process_group. Use "
+                    "fully_shard, and give the group of its mesh's sharded axis."
+                )
+            tiles += [(p, k, tile) for k, tile in enumerate(parts_of(entry, rule))]
+            costs += state_sizes(entry, rule, rule.options_type.read(values))
+    return [Claim(*x, rank) for x, rank in zip(tiles, partition(costs, group.size()), strict=True)]
 
 
 class SharedStepper(Stepper):
@@ -105,76 +71,62 @@ class SharedStepper(Stepper):
         compile: bool | None,
         process_group: Any,
     ) -> None:
-        self.group, members = process_group, list(_members(checked))
-        tiles = [(x.parameter, k) for x in members for k in range(len(x.parts))]
-        owners = partition([cost for x in members for cost in x.costs], process_group.size())
-        self._owners = dict(zip(tiles, owners, strict=True))
-        alike: dict[Any, list[Tiled]] = {}
-        for x in members:
-            p = x.parameter
-            alike.setdefault((_torch.is_sharded(p), p.device, p.dtype), []).append(x)
-        self._copies: list[tuple[Tiled, int, Tensor]] = []
-        self.pools = [self._pool(its) for its in alike.values()]
-
-        own = [x._replace(rule=_untiled(x.rule), entries={}) for x in checked]
-        for x, k, copy in self._copies:
-            shape = x.parts[k].shape
-            blocks = (Block(0, shape, copy.stride()),) if x.entry.blocks else ()  # type: ignore[arg-type]
-            own[x.row].entries[copy] = x.entry._replace(shape=shape, blocks=blocks)
-        super().__init__(own, groups, compile, members[0].parameter.device)
+        self.group, claims = process_group, _claims(checked, process_group)
+        self._entries = {p: entry for x in checked for p, entry in x.entries.items()}
+        self._rows = {p: row for row, x in enumerate(checked) for p in x.entries}
+        self.exchanges: list[Exchange] = []
+        for params in alike(self._entries):
+            cls = ShardedExchange if _torch.is_sharded(params[0]) else Exchange
+            self.exchanges.append(cls(params, claims, self.group))
+        copies = [pair for x in self.exchanges for pair in zip(x.own, x.copies, strict=True)]
+        own = [x._replace(entries={}) for x in checked]
+        for x, copy in copies:
+            entry, shape = self._entries[x.parameter], x.matrix.shape
+            blocks = (Block(0, shape, copy.stride()),) if entry.blocks else ()  # type: ignore[arg-type]
+            own[self._rows[x.parameter]].entries[copy] = entry._replace(shape=shape, blocks=blocks)
+        super().__init__(own, groups, compile, claims[0].parameter.device)
         self.structure = [x.structure() for x in checked]
         # `torch.distributed.checkpoint` wants some state of every parameter in every process.
-        state = {x.parameter: {TILES: torch.tensor(len(x.parts), device="cpu")} for x in members}
-        for x, k, copy in self._copies:
+        state = {x.parameter: {TILES: torch.tensor(x.order + 1, device="cpu")} for x in claims}
+        for x, copy in copies:
             found = (item for item in self.state[copy].items() if item[0] != TILES)
-            state[x.parameter] |= {f"{key.removesuffix('0')}{k}": view for key, view in found}
+            state[x.parameter] |= {f"{key.removesuffix('0')}{x.order}": view for key, view in found}
         self.state = state
 
-    def _pool(self, members: list[Tiled]) -> Pool:
-        claims: list[list[tuple[int, int]]] = [[] for _ in range(self.group.size())]
-        for index, x in enumerate(members):
-            for k in range(len(x.parts)):
-                claims[self._owners[x.parameter, k]].append((index, k))
-        holdings = [_holding(x, self.group) for x in members]
-        cls = Sharded if holdings[0].bounds else Replicated
-        matrices = [[(index, members[index].parts[k]) for index, k in its] for its in claims]
-        exchange = cls(holdings, matrices, self.group)
-        changes, grads = exchange.held.new_zeros(2, exchange.size)
-        _torch.copy_all(exchange.views, [x.local for x in holdings])
-        exchange.collect(changes)  # the rule measures the weights once
-        at = 0
-        for index, k in claims[exchange.rank]:
-            shape = members[index].parts[k].shape
-            where = slice(at, at := at + math.prod(shape))
-            copy = changes[where].view(shape)
-            copy.grad = grads[where].view(shape)
-            self._copies.append((members[index], k, copy))
-        return Pool(members, exchange, changes, grads)
-
     def gradients(self) -> list[Gradients]:
-        pairs = ([(x.parameter, x.entry) for x in pool.members] for pool in self.pools)
-        found = map(checked_gradients, pairs)
+        found = (checked_gradients((p, self._entries[p]) for p in x.params) for x in self.exchanges)
         return [[None if x is None else _torch.local(x) for x in grads] for grads in found]
 
     def step(self, gradients: list[Gradients], calls: Sequence[int], skips: Sequence[Any]) -> None:
-        for pool, grads in zip(self.pools, gradients, strict=True):
-            pool.exchange.held.zero_()
-            if given := present(grads, grads):
-                _torch.copy_all(present(pool.exchange.views, grads), given)
-            pool.exchange.collect(pool.grads)
-            pool.changes.zero_()
-        squares = [torch.dot(x.exchange.held, x.exchange.held) for x in self.pools]
+        for exchange, grads in zip(self.exchanges, gradients, strict=True):
+            exchange.collect(exchange.held.load(grads), exchange.grads)
+            exchange.claimed.zero_()  # so that the step leaves its change there
+        squares = [x.held.vector.dot(x.held.vector) for x in self.exchanges]
         refusals = self.is_sound(squares, skips).logical_not().float()
         dist.all_reduce(refusals, group=self.group)
         super().step(super().gradients(), calls, [refusals])
-        for pool, grads in zip(self.pools, gradients, strict=True):
-            pool.exchange.deliver(pool.changes)
-            pairs = present([*zip(pool.members, pool.exchange.views, strict=True)], grads)
+        for exchange, grads in zip(self.exchanges, gradients, strict=True):
+            exchange.deliver()
+            pairs = present([*zip(exchange.params, exchange.held.views, strict=True)], grads)
             for row in range(len(self.checked)):
-                params = [_torch.local(x.parameter) for x, _ in pairs if x.row == row]
-                self.write(row, params, [change for x, change in pairs if x.row == row])
+                own = [(p, change) for p, change in pairs if self._rows[p] == row]
+                self.write(row, [_torch.local(p) for p, _ in own], [change for _, change in own])
 
-    def last_changes(self) -> Iterator[tuple[Entry, Tensor, Tensor]]:
-        for pool in self.pools:
-            for (_, p, entry, *_), change in zip(pool.members, pool.exchange.views, strict=True):
-                yield entry, _torch.whole(_torch.local(p), p), _torch.whole(change, p)
+    def squared_norms(self) -> dict[tuple[Tensor, int], Tensor]:
+        """Each process measures its own tiles, and adds the others' to its zeros."""
+        for exchange in self.exchanges:  # a copy's own change also fills the gaps of a matrix
+            exchange.collect(exchange.held.vector, exchange.claimed)
+        for _, driver in self.drivers:
+            driver.flat.load(driver.params)
+        for exchange in self.exchanges:
+            exchange.collect_weights()
+        own, found = super().squared_norms(), {}
+        for exchange in self.exchanges:
+            counts = [x.matrix.shape[0] for x in exchange.claims]
+            squares = exchange.claimed.new_zeros(2, sum(counts))
+            for x, part in zip(exchange.claims, squares.split(counts, 1), strict=True):
+                found[x.parameter, x.order] = part
+            for x, copy in zip(exchange.own, exchange.copies, strict=True):
+                found[x.parameter, x.order].copy_(own[copy, 0])
+            dist.all_reduce(squares, group=self.group)
+        return found

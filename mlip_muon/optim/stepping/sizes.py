@@ -1,33 +1,33 @@
 """How large the steps are beside the weights."""
 
 import warnings
-from collections.abc import Sequence
+from itertools import count
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from mlip_muon.optim import _torch
+from mlip_muon.optim.rules.rule import Rule
+from mlip_muon.optim.stepping.parts import tiles_of
 from mlip_muon.optim.stepping.schedule import next_rate
 from mlip_muon.optim.stepping.stepper import Stepper
-from mlip_muon.optim.structure.blocks import Block, matrices
+from mlip_muon.optim.structure.blocks import matrices
+from mlip_muon.optim.structure.plan import Entries
 
 DWARFED = 1 / 3  # of a block's size; SchNet diverged at about a half
 
 
-def update_sizes(stepper: Stepper) -> dict[str, Tensor]:
-    """‖last change‖ / ‖weights‖ of each matrix, by parameter name."""
-    sizes = {}
-    for entry, weights, change in stepper.last_changes():
-        if entry.blocks:
-            moved, size = (_norms(x, entry.blocks) for x in (change, weights))
+def update_sizes(stepper: Stepper, entries: Entries, rule: type[Rule[Any]]) -> dict[str, Tensor]:
+    """‖last change‖ / ‖weights‖ of each matrix, by parameter name. Its tiles add up."""
+    squares, sizes = stepper.squared_norms(), {}
+    for p, entry in entries.items():
+        order, wholes = count(), matrices(entry.blocks)
+        if wholes and p.numel():
+            parts = ([squares[p, next(order)] for _ in tiles_of(x, rule)] for x in wholes)
+            moved, size = torch.cat([torch.stack(x).sum(0) for x in parts], 1).sqrt()
             sizes[entry.name] = torch.where(moved > 0, moved / size, 0)
     return sizes
-
-
-def _norms(values: Tensor, blocks: Sequence[Block]) -> Tensor:
-    flat = values.reshape(-1)
-    squares = ([x.view_of(flat).square().sum((1, 2)) for x in y.pieces] for y in matrices(blocks))
-    return torch.cat([torch.stack(x).sum(0) for x in squares]).sqrt()
 
 
 class RateCheck:
@@ -44,13 +44,11 @@ class RateCheck:
         for row, driver in () if self._has_warned else stepper.drivers:
             if driver.rule.norms is None or not _torch.has_values(driver.vector):
                 continue
-            _torch.copy_all(driver.blocks.views(weights := driver.vector.clone()), driver.params)
-            batches = driver.blocks.gather(weights)
-            norms = torch.cat([torch.linalg.matrix_norm(x).flatten() for x in batches])
+            norms = driver.squared_norms()[1].sqrt()
             # A block that starts at zero is meant to grow.
-            shares = torch.where(norms > 0, driver.rule.norms / norms, 0).tolist()
-            owners = [x.parameter for x in driver.blocks.members for _ in range(x.matrix.shape[0])]
-            share, owner = max(zip(shares, owners, strict=True))
+            shares = torch.where(norms > 0, driver.rule.norms / norms, 0).cpu()
+            members = driver.blocks.by_member(shares)
+            share, owner = max((max(own.tolist()), x.parameter) for x, own in members)
             found = share, driver.entries[owner].name, next_rate(stepper.checked[row].values)
             self._largest[row] = max(self._largest.get(row, found), found)
 

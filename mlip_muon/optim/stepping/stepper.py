@@ -1,6 +1,6 @@
 """One step of all groups: it is taken by all of them, or by none."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -10,9 +10,10 @@ from torch import Tensor
 from mlip_muon.optim import _torch
 from mlip_muon.optim.rules.options import Option
 from mlip_muon.optim.rules.rule import Rule
-from mlip_muon.optim.stepping.driver import Driver, Gradients, present
+from mlip_muon.optim.stepping.driver import Driver, Gradients
+from mlip_muon.optim.stepping.flat import alike, present
 from mlip_muon.optim.stepping.schedule import COMMON, Schedule
-from mlip_muon.optim.structure.plan import Entry
+from mlip_muon.optim.structure.plan import Entries, Entry
 
 
 class CheckedGroup(NamedTuple):
@@ -20,7 +21,7 @@ class CheckedGroup(NamedTuple):
 
     rule: type[Rule[Any]]
     values: dict[str, Any]
-    entries: dict[Tensor, Entry]
+    entries: Entries
     options: Mapping[str, Option]  # those that an edit of the group may change
 
     def scheduled(self) -> dict[str, Any]:
@@ -71,12 +72,11 @@ class Stepper:
         self.schedule = Schedule([x.scheduled() for x in checked], groups, self.device)
         self.drivers: list[tuple[int, Driver]] = []
         for row, (rule, values, entries, _) in enumerate(checked):
-            alike: dict[Any, dict[Tensor, Entry]] = {}
-            for p, entry in entries.items():
-                key = rule.for_blocks(bool(entry.blocks)), p.device, p.dtype
-                alike.setdefault(key, {})[p] = entry
-            for (its_rule, *_), its in alike.items():
-                self.drivers.append((row, Driver(its_rule, its, values, self.schedule.names)))
+            rules = {p: rule.for_blocks(bool(entry.blocks)) for p, entry in entries.items()}
+            for params in alike(entries):
+                for its_rule in dict.fromkeys(rules[p] for p in params):
+                    own = {p: entries[p] for p in params if rules[p] is its_rule}
+                    self.drivers.append((row, Driver(its_rule, own, values, self.schedule.names)))
         self.state = {
             p: state
             for _, x in self.drivers
@@ -181,10 +181,14 @@ class Stepper:
             _torch.multiply_all(params, factor.to(params[0]))
         _torch.add_all(params, changes)
 
-    def last_changes(self) -> Iterator[tuple[Entry, Tensor, Tensor]]:
-        """The weights, and their change without decay."""
-        for _, driver in self.drivers:
-            yield from zip(driver.entries, driver.params, driver.views, strict=True)
+    def squared_norms(self) -> dict[tuple[Tensor, int], Tensor]:
+        """As `Driver.squared_norms`, [2, count] for each parameter and number of a part."""
+        return {
+            (driver.params[member.parameter], member.order): squares
+            for _, driver in self.drivers
+            if driver.blocks.members
+            for member, squares in driver.blocks.by_member(driver.squared_norms())
+        }
 
 
 def checked_gradients(members: Iterable[tuple[Tensor, Entry]]) -> Gradients:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -121,11 +122,7 @@ def join(paths: Iterable[tuple[Any, Any, Block]]) -> tuple[Block, ...]:
 
 
 def _starts(sizes: dict[Any, int]) -> dict[Any, int]:
-    starts, total = {}, 0
-    for key, size in sizes.items():
-        starts[key] = total
-        total += size
-    return starts
+    return dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
 
 
 def from_slices(entries: Iterable[Any]) -> tuple[Block, ...]:

@@ -6,7 +6,7 @@ from weakref import ref
 from torch import Tensor, nn
 
 from mlip_muon.optim import _torch
-from mlip_muon.optim.structure.parameters import walk
+from mlip_muon.optim.structure.parameters import places
 
 
 class Owners:
@@ -14,9 +14,8 @@ class Owners:
 
     def __init__(self, model: nn.Module) -> None:
         self._places = [
-            (ref(module), key, p, prefix + key)
-            for prefix, module in walk(model)
-            for key, p in module.named_parameters(recurse=False)
+            (ref(module), key, p, name)
+            for name, p, module, key in places(model)
             if not _torch.is_sharded(p)  # `fully_shard` swaps those itself
         ]
 

@@ -59,16 +59,17 @@ def can_train(p: Tensor) -> bool:
     return not (is_frozen(p) or is_lazy(p))
 
 
-def _all_names(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+def places(model: nn.Module) -> Iterator[tuple[str, Tensor, nn.Module, str]]:
+    """Each full name of a parameter, the parameter, and the module that has it under a key."""
     for prefix, module in walk(model):
-        for name, parameter in module.named_parameters(recurse=False):
-            yield prefix + name, parameter
+        for key, parameter in module.named_parameters(recurse=False):
+            yield prefix + key, parameter, module, key
 
 
 def named_parameters(model: nn.Module) -> dict[str, Tensor]:
     """Each parameter once, under the first name that it has in the unwrapped model."""
     first: dict[Tensor, str] = {}
-    for name, parameter in _all_names(model):
+    for name, parameter, *_ in places(model):
         first.setdefault(parameter, name)
     return {name: parameter for parameter, name in first.items()}
 
@@ -88,7 +89,7 @@ def parameters_by_name(model: nn.Module, pattern: str | re.Pattern[str]) -> dict
         regex = re.compile(pattern)
     except re.error as error:
         raise ValueError(f"{pattern!r} is not a regular expression: {error}.") from None
-    return _among(model, {p for name, p in _all_names(model) if regex.search(name)})
+    return _among(model, {p for name, p, *_ in places(model) if regex.search(name)})
 
 
 def parameter_shapes(parameters: Iterable[Tensor]) -> list[tuple[int, ...]]:

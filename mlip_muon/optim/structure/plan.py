@@ -6,7 +6,10 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from mlip_muon.optim.structure.blocks import Block, Matrix, matrices
+from mlip_muon.tables import table
 
 
 class Entry(NamedTuple):
@@ -33,6 +36,9 @@ class Entry(NamedTuple):
         return describe(matrices(self.blocks))
 
 
+Entries = dict[Tensor, Entry]
+
+
 def describe(found: Iterable[Matrix]) -> str:
     counts: Counter[str] = Counter()
     for (count, inputs, outputs), _ in found:
@@ -44,16 +50,12 @@ def describe(found: Iterable[Matrix]) -> str:
 class Plan:
     """The entries of a model's trainable parameters. `print` it for a table.
 
-    An optimizer's own plan also has `remarks` by name, and `Auto`'s how its `step` is run, the
-    entries of its state, their bytes over those of AdamW's, and the weights at the `start`.
+    An optimizer's own plan also has `remarks` by name, and `Auto`'s has `notes` below the table.
     """
 
     entries: tuple[Entry, ...]
     remarks: Mapping[str, str] = field(default_factory=dict, compare=False)
-    state_size: int | None = field(default=None, compare=False)
-    step: str = field(default="", compare=False)
-    state_ratio: float = field(default=0.0, compare=False)
-    start: str = field(default="", compare=False)
+    notes: tuple[str, ...] = field(default=(), compare=False)
 
     def __iter__(self) -> Iterator[Entry]:
         return iter(self.entries)
@@ -73,36 +75,17 @@ class Plan:
 
     def summary(self) -> str:
         count = sum(matrix.shape[0] for entry in self for matrix in matrices(entry.blocks))
-        share = sum(
-            x for rule, x in self.shares().items() if rule in {e.rule for e in self if e.blocks}
-        )
+        share = sum(map(self.shares().__getitem__, {entry.rule for entry in self if entry.blocks}))
         return (
             f"found {count} matrices, with {share:.1%} of the weights. "
-            "print(optimizer.plan) lists them."
+            "print(optimizer.plan) lists them, and so does the log at the level DEBUG."
         )
 
     def __str__(self) -> str:
         rows = [("parameter", "shape", "rule", "decay", "blocks", "reason")]
-        rows += [
-            (
-                e.name,
-                str(list(e.shape)),
-                e.rule,
-                "yes" if e.decay else "no",
-                e.describe_blocks(),
-                "; ".join(filter(None, [e.reason, self.remarks.get(e.name)])),
-            )
-            for e in self
-        ]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        for x in self:
+            reason = "; ".join(filter(None, [x.reason, self.remarks.get(x.name)]))
+            decay = "yes" if x.decay else "no"
+            rows.append((x.name, str(list(x.shape)), x.rule, decay, x.describe_blocks(), reason))
         shares = ", ".join(f"{rule} {share:.1%}" for rule, share in self.shares().items())
-        lines.append(f"Share of the weights: {shares}")
-        if self.state_size and self.state_ratio:
-            memory = f"{self.state_ratio:.2f} times AdamW's memory"
-            lines.append(f"State: {self.state_size:,} numbers, {memory}")
-        if self.start:
-            lines.append(f"Weights: {self.start}")
-        if self.step:
-            lines.append(f"Step: {self.step}")
-        return "\n".join(lines)
+        return "\n".join([table(rows, "<"), f"Share of the weights: {shares}", *self.notes])

@@ -12,7 +12,7 @@ from mlip_muon.optim.structure.atomic_numbers import elements_of
 from mlip_muon.optim.structure.blocks import Block, check_cover, matrices
 from mlip_muon.optim.structure.layouts.registry import Embedding, Layout, PerElement, layouts_of
 from mlip_muon.optim.structure.parameters import type_names, walk
-from mlip_muon.optim.structure.plan import Entry, Plan
+from mlip_muon.optim.structure.plan import Entries, Entry, Plan
 from mlip_muon.optim.structure.selection import Selector, select
 
 LARGE = 1024  # entries from which an unrecognised parameter draws a warning
@@ -21,7 +21,6 @@ NO_LAYOUT = "no layout for "
 RESTS = {"muon": "adamw", "soap": "adamw", "auto": "entrywise"}  # for parameters with no blocks
 
 Selection = Iterable[Selector] | Selector | None
-Entries = dict[Tensor, Entry]
 
 
 class Routing(NamedTuple):
@@ -51,10 +50,11 @@ def make_plan(
         raise ValueError(f"rule is {rule!r}. It must be one of {', '.join(RESTS)}.")
     routing = route(model, include, exclude, only)
     entries = routing.whole if rule == "auto" else routing.linear
-    trainable = [entry for p, entry in entries.items() if p.requires_grad]
-    return Plan(
-        tuple(checked(x._replace(rule=rule if x.blocks else RESTS[rule])) for x in trainable)
-    )
+    trainable = (entry for p, entry in entries.items() if p.requires_grad)
+    plan = Plan(tuple(x._replace(rule=rule if x.blocks else RESTS[rule]) for x in trainable))
+    for entry in plan:
+        check_entry(entry)
+    return plan
 
 
 def route(
@@ -105,7 +105,7 @@ def entry_by_shape(name: str, p: Tensor) -> Entry:
     return Entry(name, shape_of(p), rule, is_wide(p), reason, blocks)
 
 
-def checked(entry: Entry) -> Entry:
+def check_entry(entry: Entry) -> None:
     """For a parameter that is about to be trained."""
     size, reason = math.prod(entry.shape), entry.reason
     if entry.blocks and entry.shape != LAZY:
@@ -117,9 +117,8 @@ def checked(entry: Entry) -> Entry:
             f"{entry.name} has {size} weights in a layer of unknown type {owner}, and {fate}. "
             "Describe its matrices with mlip_muon.optim.register_layout, or list it in `exclude` "
             "if it has none.",
-            stacklevel=4,
+            stacklevel=3,
         )
-    return entry
 
 
 def shape_of(p: Tensor) -> tuple[int, ...]:

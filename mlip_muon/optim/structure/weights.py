@@ -9,12 +9,12 @@ from mlip_muon.optim import _torch
 from mlip_muon.optim.structure.blocks import Block
 
 BlocksOf = Mapping[Tensor, Sequence[Block]]
-SIDES = 4, 256  # rows: fewer say nothing, and more only take longer
+ROWS = 4, 256  # fewer say nothing, and more only take longer
 DEVIATIONS = 3  # by which one draw in 400 is off
 MANY_ENTRIES = 512  # from which the size of a draw is sure to a tenth
 
 
-def _whole(matrices: BlocksOf) -> Iterator[tuple[Tensor, Tensor, Sequence[Block]]]:
+def _flattened(matrices: BlocksOf) -> Iterator[tuple[Tensor, Tensor, Sequence[Block]]]:
     """With each one's values in a vector. If they are sharded, every process must ask."""
     for p, blocks in matrices.items():
         if _torch.has_values(p) and p.numel():
@@ -23,7 +23,7 @@ def _whole(matrices: BlocksOf) -> Iterator[tuple[Tensor, Tensor, Sequence[Block]
 
 def sizes(matrices: BlocksOf) -> list[float]:
     """The root mean square of each parameter that is neither zero nor infinite."""
-    found = (flat.square().mean().sqrt().item() for _, flat, _ in _whole(matrices))
+    found = (flat.square().mean().sqrt().item() for _, flat, _ in _flattened(matrices))
     return [x for x in found if 0 < x < torch.inf]
 
 
@@ -33,7 +33,7 @@ def are_trained(matrices: BlocksOf) -> bool:
     The blocks' mean deviation decides. It must be beyond chance, and more than an eighth of the
     blocks could give, so that a few designed starts are no sign.
     """
-    found = [x for _, flat, blocks in _whole(matrices) for x in _deviations(flat, blocks)]
+    found = [x for _, flat, blocks in _flattened(matrices) for x in _deviations(flat, blocks)]
     total = sum(min(max(x, -8), 8) for x in found)
     return abs(total) > max(2.5 * len(found) ** 0.5, len(found))
 
@@ -47,7 +47,7 @@ def new_layers(matrices: BlocksOf) -> set[Tensor]:
     found, tested = set(), 0
     large: dict[Tensor, bool] = {}  # of those of size 1, whether they are uncorrelated
     small: dict[Tensor, bool] = {}
-    for p, flat, blocks in _whole(matrices):
+    for p, flat, blocks in _flattened(matrices):
         is_large, error = len(flat) >= MANY_ENTRIES, (2 * len(flat)) ** -0.5
         if is_untrained(flat, blocks):
             found.add(p)
@@ -92,9 +92,9 @@ def deviations(matrix: Tensor) -> float | None:
     clearly heavier than a normal distribution's add to it, since no usual draw has those.
     """
     matrix = matrix[matrix.any(1)][:, matrix.any(0)]  # padding, and masks
-    rows = (matrix if len(matrix) <= matrix.shape[1] else matrix.T)[: SIDES[1]].double()
+    rows = (matrix if len(matrix) <= matrix.shape[1] else matrix.T)[: ROWS[1]].double()
     (n, m), pairs = rows.shape, len(rows) * (len(rows) - 1) / 2
-    if n < SIDES[0]:
+    if n < ROWS[0]:
         return None
     squares = rows[rows != 0].square()
     kurtosis = (squares.square().mean() / squares.mean().square()).item()

@@ -6,7 +6,7 @@ either side's rotation is one product.
 """
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,40 +35,28 @@ class Measures(NamedTuple):
     slope: Tensor  # ⟨gradient, the last direction⟩: above 0 if that still leads downhill
 
 
-class Matrices(Protocol):
-    """A step calls the first three in turn, and hands what one holds on to the next."""
-
-    def read(self, grad: Tensor) -> tuple[Any, Tensor]:
-        """The gradient, and the norm of each matrix of it."""
-
-    def direction(self, held: Any, given: Coefficients) -> tuple[Any, Measures]:
-        """Advance the statistics and the momentum."""
-
-    def write(
-        self, held: Any, factors: Tensor, mixing: Sequence[Tensor | None], vector: Tensor
-    ) -> None:
-        """Scale each direction. `mixing` is [count, to element, from element] for a batch."""
-
-    def refresh(self, is_due: Tensor) -> None: ...
-
-
 class Batched:
+    """A step calls `read`, `direction` and `write`, and hands what one holds on to the next."""
+
     def __init__(self, blocks: Blocks) -> None:
         self.blocks = blocks
 
-    def read(self, grad: Tensor) -> tuple[list[Tensor], Tensor]:
+    def read(self, grad: Tensor) -> tuple[Any, Tensor]:
+        """The gradient, and the norm of each matrix of it."""
         batches = self.blocks.gather(grad)
         return batches, joined(torch.linalg.vector_norm(x, dim=(2, 3)) for x in batches)
 
-    def direction(self, held: list[Tensor], given: Coefficients) -> tuple[list[Tensor], Measures]:
+    def direction(self, held: Any, given: Coefficients) -> tuple[Any, Measures]:
+        """Advance the statistics and the momentum."""
         batches = zip(held, self.blocks.states, self.blocks.split(torch.stack(given)), strict=True)
         found = [_direction(x, state, Coefficients(*own.unbind())) for x, state, own in batches]
         measures = [joined(x[k] for _, x in found) for k in range(len(Measures._fields))]
         return [update for update, _ in found], Measures(*measures)
 
     def write(
-        self, held: list[Tensor], factors: Tensor, mixing: Sequence[Tensor | None], vector: Tensor
+        self, held: Any, factors: Tensor, mixing: Sequence[Tensor | None], vector: Tensor
     ) -> None:
+        """Scale each direction. `mixing` is [count, to element, from element] for a batch."""
         updates = [
             x * factor if mix is None else torch.bmm(mix, (x * factor).flatten(2)).view(x.shape)
             for x, factor, mix in zip(held, self.blocks.split(factors), mixing, strict=True)

@@ -27,7 +27,7 @@ def neighbours(numbers: Sequence[int]) -> Tensor:
     return (places[:, None] - places).norm(dim=2).neg().exp().fill_diagonal_(0)
 
 
-class Sharing:
+class SharedSteps:
     """Every element also takes the sum of the steps, as if its matrix were a shared one plus its
     own. Noise then moves the shared one by a fixed share, and what the elements agree on by more.
 
@@ -36,9 +36,8 @@ class Sharing:
 
     def __init__(self, blocks: Blocks, entries: Tensor, may_share: bool) -> None:
         self.blocks, count = blocks, len(blocks.elements)
-        self.are_matrices = blocks.split(
-            entries > 1
-        )  # one element's shift says nothing of another's
+        # One element's shift says nothing of another's.
+        self.are_matrices = blocks.split(entries > 1)
         self.are_mixed = [may_share and MANY <= count == x.shape[1] for x in self.are_matrices]
         if any(self.are_mixed):
             self.neighbours = neighbours(blocks.elements).to(entries)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mlip_muon.optim.rules import eigenbasis
 from mlip_muon.optim.rules.auto import kernel, periodic_table, recipe, step_size
-from mlip_muon.optim.rules.auto.matrices import Batched, Coefficients, Matrices, joined
+from mlip_muon.optim.rules.auto.matrices import Batched, Coefficients, joined
 from mlip_muon.optim.rules.auto.recipe import AutoOptions
 from mlip_muon.optim.rules.eigenbasis import State
 from mlip_muon.optim.rules.rule import Blocks, Rule, Step
@@ -26,14 +26,14 @@ class AutoRule(Rule[AutoOptions]):
 
     def __init__(self, blocks: Blocks, weights: Tensor, options: AutoOptions) -> None:
         super().__init__(blocks, weights, options)
-        self.matrices: Matrices = Batched(blocks)
+        self.matrices = Batched(blocks)
         self.history = step_size.History(*map(blocks.matrix_state, step_size.STORED_AS))
         entries = blocks.by_shape(lambda inputs, outputs: inputs * outputs)
         outputs = blocks.by_shape(lambda inputs, outputs: outputs)
         is_readout = (outputs <= recipe.FEW_OUTPUTS) & self.rotates
         speeds = torch.ones_like(outputs).masked_fill_(outputs == 1, recipe.SLOW)
         self.scales = speeds * entries.sqrt()
-        self.sharing = periodic_table.Sharing(blocks, entries, may_share=not options.pretrained)
+        self.sharing = periodic_table.SharedSteps(blocks, entries, not options.pretrained)
         # Longer steps would blow up a hidden layer. The output is linear in a readout.
         self.longest = recipe.STEP / speeds * torch.where(is_readout, recipe.READOUT_ROOM, 1)
 
@@ -91,7 +91,7 @@ class AutoRule(Rule[AutoOptions]):
         self.matrices.refresh(is_due)
 
     @classmethod
-    def tile(cls, count: int, inputs: int, outputs: int, options: AutoOptions) -> tuple[int, int]:
+    def tile(cls, inputs: int, outputs: int) -> tuple[int, int]:
         return (recipe.TILE, recipe.TILE) if cls.rotates else (inputs, outputs)
 
 

@@ -41,7 +41,7 @@ _REGISTRY: list[tuple[str, LayoutFunction]] = []  # by the name of a class
 
 BIAS = Layout("bias", decay=False)
 NORM = Layout("normalisation gain or bias", decay=False)
-SHIFT = Layout("per-element shift or scale", decay=False)
+RESCALE = Layout("per-element shift or scale", decay=False)
 BASIS = Layout("frequencies of a basis", decay=False)
 
 

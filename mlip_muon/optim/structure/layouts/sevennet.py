@@ -6,7 +6,7 @@ from mlip_muon.optim.structure.layouts.e3nn import element_table
 from mlip_muon.optim.structure.layouts.registry import (
     BASIS,
     NORM,
-    SHIFT,
+    RESCALE,
     Layout,
     layout_of,
     no_matrices,
@@ -29,4 +29,4 @@ def _convolution(module: Any) -> dict[str, Layout]:
 
 
 no_matrices(BASIS, "sevenn.BesselBasis")
-no_matrices(SHIFT, *(f"sevenn.{x}Rescale" for x in ("", "SpeciesWise", "ModalWise")))
+no_matrices(RESCALE, *(f"sevenn.{x}Rescale" for x in ("", "SpeciesWise", "ModalWise")))

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from mlip_muon.compiler import BuildError, load_library
 from mlip_muon.optim import _torch
-from mlip_muon.optim.rules.auto.matrices import Coefficients, Measures
+from mlip_muon.optim.rules.auto.matrices import Batched, Coefficients, Measures
 from mlip_muon.optim.rules.auto.recipe import POWER
 from mlip_muon.optim.rules.eigenbasis import SHIFT, TINY
 from mlip_muon.optim.rules.rule import Blocks
@@ -47,7 +47,7 @@ def _library(dtype: torch.dtype) -> Any:
     return found
 
 
-class Kernel:
+class Kernel(Batched):
     """It works in the gradient's own vector. It holds addresses, so `blocks` must keep its state.
 
     Args:
