@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -205,7 +206,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(table(((f"  {key}", str(x.__doc__)) for key, x in COMMANDS.items()), "<"))
         return 0
     logger, console = logging.getLogger("mlip_muon"), _Console()
-    logger.setLevel(logging.INFO)
+    logger.setLevel(logging.DEBUG if os.environ.get("MLIP_MUON_DEBUG") else logging.INFO)
     logger.addHandler(console)
     keep_freed_memory()
     try:

@@ -1,5 +1,7 @@
 """Run another project's command with some of its names replaced."""
 
+import logging
+import os
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -24,6 +26,20 @@ class Launcher(NamedTuple):
         """Not an `Exception`, which a trainer may swallow before starting afresh."""
         self.say(message)
         return SystemExit(2)
+
+    @contextmanager
+    def showing_our_log(self) -> Iterator[None]:
+        """For a trainer that does not use `logging`."""
+        logger, handler = logging.getLogger("mlip_muon"), logging.StreamHandler()
+        handler.setFormatter(logging.Formatter(f"{self.command}: %(message)s"))
+        level = logger.level
+        logger.setLevel(logging.DEBUG if os.environ.get("MLIP_MUON_DEBUG") else logging.INFO)
+        logger.addHandler(handler)
+        try:
+            yield
+        finally:
+            logger.removeHandler(handler)
+            logger.setLevel(level)
 
     @contextmanager
     def replacing(self, replacements: Mapping[str, Callable[..., Any]]) -> Iterator[None]:

@@ -205,7 +205,8 @@ def main() -> None:
     with LAUNCHER.replacing(replacements), patch.object(sys, "argv", theirs):
         from sevenn.main import sevenn
 
-        sevenn.main()
+        with LAUNCHER.showing_our_log():
+            sevenn.main()
 
 
 if __name__ == "__main__":

@@ -108,6 +108,14 @@ def test_a_model_of_all_elements_can_be_kept(launch):
         assert 0 not in numbers and (numbers <= {1, 6, 8}) == (name == "base")
 
 
+def test_it_says_the_plan_in_one_line_and_on_request_whole(launch, monkeypatch):
+    short = launch("short", molecules(3), train={"epoch": 1})
+    monkeypatch.setenv("MLIP_MUON_DEBUG", "1")
+    whole = launch("whole", molecules(3), train={"epoch": 1})
+    assert [x.count("mlip-muon-sevenn: Auto found") for x in (short, whole)] == [1, 1]
+    assert [x.count("Share of the weights") for x in (short, whole)] == [0, 1]
+
+
 def test_the_multiplier_peaks_at_one_under_a_schedule_of_small_factors(launch):
     schedule = {"start_factor": 0.02, "end_factor": 0.01, "total_iters": 1}
     launch("base", molecules(3), train={"scheduler": "linearlr", "scheduler_param": schedule})
