@@ -64,8 +64,8 @@ def array(kind: str, name: str, rows: Sequence[Sequence[float]]) -> str:
 def call(key: str, index: Tensor, inputs: Sequence[Tensor], flag: bool = False) -> list[Tensor]:
     """`index` is [rows, columns], and names atoms. `flag` is the kernel's own."""
     # Here, so that autograd keeps the copies, and no derivative makes them again.
-    tensors = (x.contiguous() for x in inputs)
-    return list(_Kernel.apply(key, 0, flag, index.long().contiguous(), *tensors))
+    tensors = [x.contiguous() for x in inputs]
+    return torch.ops.mlip_muon.kernel(key, 0, flag, index.long().contiguous(), tensors)
 
 
 def _results(key: str, order: int, flag: bool, index: Tensor, given: list[Tensor]) -> list[Tensor]:
@@ -110,26 +110,26 @@ def _run(key: str, order: int, flag: bool, index: Tensor, given: list[Tensor]) -
     return found
 
 
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    *ctx.arguments, index, given = inputs
+    ctx.save_for_backward(index, *given)
+
+
+def _derivative(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
+    """It is the next order."""
+    (key, order, flag), (index, *given) = ctx.arguments, ctx.saved_tensors
+    if order == 2:
+        raise NotImplementedError(
+            "mlip-muon's kernels have no third derivative. Use the model without them."
+        )
+    found = torch.ops.mlip_muon.kernel(key, order + 1, flag, index, [*given, *grads])
+    return None, None, None, None, found
+
+
+_NAME = "mlip_muon::kernel"
 torch.library.define(
-    "mlip_muon::kernel", "(str key, int order, bool flag, Tensor index, Tensor[] given) -> Tensor[]"
+    _NAME, "(str key, int order, bool flag, Tensor index, Tensor[] given) -> Tensor[]"
 )
-torch.library.impl("mlip_muon::kernel", "cpu", _run)
-torch.library.register_fake("mlip_muon::kernel", _results)
-
-
-class _Kernel(torch.autograd.Function):
-    """One order of a kernel. Its derivative is the next."""
-
-    @staticmethod
-    def forward(ctx: Any, key: str, order: int, flag: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.call = key, order + 1, flag
-        ctx.save_for_backward(*tensors)
-        return tuple(torch.ops.mlip_muon.kernel(key, order, flag, tensors[0], list(tensors[1:])))
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.call[1] > 2:
-            raise NotImplementedError(
-                "mlip-muon's kernels have no third derivative. Use the model without them."
-            )
-        return None, None, None, None, *_Kernel.apply(*ctx.call, *ctx.saved_tensors, *grads)
+torch.library.impl(_NAME, "cpu", _run)
+torch.library.register_fake(_NAME, _results)
+torch.library.register_autograd(_NAME, _derivative, setup_context=_keep)

@@ -44,12 +44,13 @@ def kernel_calls(function):
 
 def assert_same(network, tolerance, batches=None):
     """Returns the accelerated copy."""
-    fast = accelerate(copy.deepcopy(network.model))
+    keys = list((fast := copy.deepcopy(network.model)).state_dict())
+    assert accelerate(fast) is fast
     with torch.jit.optimized_execution(False):
         for frames in batches or structures():
             assert_close(*(results(network, x, frames) for x in (fast, network.model)), tolerance)
     assert kernel_calls(lambda: network.predict(fast, network.batch(structures()[-1])))
-    assert list(fast.state_dict()) == list(network.model.state_dict())
+    assert list(fast.state_dict()) == keys
     return fast
 
 

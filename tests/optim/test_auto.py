@@ -62,13 +62,13 @@ def test_the_same_function_trains_alike_with_weights_of_any_size(names):
     found = []
     for factor in 1, 1 / 50, 30:
         runs = []
-        for seed in range(3):  # one run moves by a fifth when the weights change by 1%
+        for seed in range(8):  # one run moves by a fifth when the weights change by 1%
             model = network()
             for layer in model[::2]:
                 for name in names:
                     parametrize.register_parametrization(layer, name, Scaled(factor))
             runs.append(errors(model, Auto(model), task(seed), 300)[-50:].mean())
-        found.append(sum(runs) / 3)
+        found.append(sum(runs) / len(runs))
     assert found[0] < 0.05 and max(found) < 1.25 * min(found)
 
 
