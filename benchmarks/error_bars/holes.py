@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.error_bars.cases import DATA, frames_of, trained
+from benchmarks.shipped_models import deepest_hole
 from mlip_muon.data import Dataset
 from mlip_muon.training import evaluate
 from mlip_muon.training.setup import widened_limits
-from scripts.check_models import deepest_hole
 
 COLUMNS = ["data", "limits", "lowest crystal, eV/atom", "lowest dimer, eV/atom"]
 COLUMNS += ["force RMSE, meV/Å"]

@@ -4,7 +4,7 @@ import json
 import logging
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from mlip_muon.allocator import keep_freed_memory
@@ -69,6 +69,46 @@ def _evaluate(parser: Parser, words: Sequence[str]) -> None:
         print(f"{found['frames']} frames\n{error_table({'': found})}{detail_tables(found)}")
         if "error_bars" in found:
             print(f"\n{verdict(found['error_bars'])}")
+
+
+def _check(parser: Parser, words: Sequence[str]) -> int:
+    """Relax a structure, and show its lattice, stiffness, vibrations and a hot run."""
+    from mlip_muon.calculator import PotentialCalculator
+    from mlip_muon.check import as_text, check, draw
+    from mlip_muon.check.report import STEPS, SUPERCELL, TEMPERATURE
+    from mlip_muon.potential import load_potential
+    from mlip_muon.potential.bars import bars_path, load_bars
+    from mlip_muon.potential.device import choose_device
+    from mlip_muon.training.plots import check_plot
+
+    parser.add_argument("model", help="A model.safetensors.")
+    parser.add_argument("structure", help="A crystal or a molecule that ASE can read, in Å.")
+    parser.add_argument("--temperature", type=float, default=TEMPERATURE, help="Of the run, in K.")
+    parser.add_argument("--steps", type=int, default=STEPS, help="Of the run.")
+    parser.add_argument(
+        "--supercell",
+        type=float,
+        default=SUPERCELL,
+        help="Its least edge in Å, for a crystal's phonons and run.",
+    )
+    parser.add_argument("--plot", default="check.png", help="The figure to write.")
+    parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:N or auto.")
+    flags = parser.read(words)
+    check_plot(Path(flags.plot))
+    device, beside = choose_device(flags.device), bars_path(flags.model)
+    model = load_potential(flags.model).to(device)
+    report = check(
+        flags.structure,
+        PotentialCalculator(model, device),
+        error_bars=load_bars(beside, model) if beside.exists() else None,
+        temperature=flags.temperature,
+        steps=flags.steps,
+        supercell=flags.supercell,
+    )
+    print(as_text(report))
+    draw({flags.model: report}, flags.plot)
+    print(f"Wrote {flags.plot}.")
+    return 1 if report.problems else 0
 
 
 def _select(parser: Parser, words: Sequence[str]) -> None:
@@ -182,9 +222,10 @@ def _export(parser: Parser, words: Sequence[str]) -> None:
     print(f"Wrote {flags.out}, which agrees with {flags.model}.")
 
 
-COMMANDS = {
+COMMANDS: dict[str, Callable[[Parser, Sequence[str]], int | None]] = {
     "train": _train,
     "evaluate": _evaluate,
+    "check": _check,
     "inspect": _inspect,
     "select": _select,
     "refresh": _refresh,
@@ -212,7 +253,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if name not in COMMANDS:
             raise InputError(f"{name} is not a command. {nearest(name, COMMANDS)}")
         command = COMMANDS[name]
-        command(Parser(prog=f"mlip-muon {name}", description=command.__doc__), words)
+        status = command(Parser(prog=f"mlip-muon {name}", description=command.__doc__), words)
     except InputError as error:
         print(f"mlip-muon: {error}", file=sys.stderr)
         return 2
@@ -235,4 +276,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     finally:
         logger.removeHandler(console)
-    return 0
+    return status or 0

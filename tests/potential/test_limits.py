@@ -8,8 +8,8 @@ import torch
 from ase import Atoms
 from ase.build import bulk, molecule
 from ase.calculators.fd import calculate_numerical_forces, calculate_numerical_stress
-from check_models import LIKE
 
+from benchmarks.shipped_models import LIKE
 from mlip_muon.calculator import PotentialCalculator
 from mlip_muon.data import make_graph
 from mlip_muon.potential import Potential, load_potential

@@ -1,4 +1,4 @@
-"""Physical checks of the models in models/: drift, a torsion, an equation of state, holes."""
+"""The models in models/ against their data: a torsion, and holes in the energy."""
 
 import argparse
 from collections.abc import Callable
@@ -8,11 +8,9 @@ from pathlib import Path
 import ase.io
 import numpy as np
 import torch
-from ase import Atoms, units
+from ase import Atoms
 from ase.build import bulk
 from ase.data import chemical_symbols, covalent_radii
-from ase.eos import calculate_eos
-from ase.md.verlet import VelocityVerlet
 from matplotlib.figure import Figure
 from scipy.optimize import linprog
 
@@ -25,22 +23,6 @@ MODELS = Path(__file__).parents[1] / "models"
 # The cubic cell's edge over the shortest distance.
 LIKE = {"diamond": 4 / 3**0.5, "sc": 1, "bcc": 2 / 3**0.5, "fcc": 2**0.5}
 UNLIKE = {"zincblende": 4 / 3**0.5, "rocksalt": 2, "cesiumchloride": 2 / 3**0.5}
-
-
-def drift(data: Path, calculator: PotentialCalculator) -> None:
-    """10 ps at 0.5 fs, from a frame of the 300 K trajectory."""
-    atoms = ase.io.read(data / "acac/test_MD_300K.xyz", 0)
-    atoms.calc = calculator
-    thermal = np.sqrt(atoms.get_masses() * units.kB * 300)
-    atoms.set_momenta(np.random.default_rng(0).normal(size=(len(atoms), 3)) * thermal[:, None])
-    steps = VelocityVerlet(atoms, 0.5 * units.fs).irun(20_000)
-    energies, temperatures = np.array(
-        [(atoms.get_total_energy(), atoms.get_temperature()) for _ in steps]
-    ).T
-    energies = 1000 * (energies - energies[0]) / len(atoms)
-    slope = np.polyfit(np.linspace(0, 1, len(energies)), energies, 1)[0]
-    print(f"NVE at {temperatures.mean():.0f} K: drift {slope:.4f} meV/atom")
-    print(f"fluctuation: {energies.std():.4f} meV/atom")
 
 
 def torsion(data: Path, calculator: PotentialCalculator, plot: Path) -> None:
@@ -57,13 +39,6 @@ def torsion(data: Path, calculator: PotentialCalculator, plot: Path) -> None:
     axes.set(xlabel="dihedral angle (°)", ylabel="energy (meV)")
     axes.legend()
     figure.savefig(plot, dpi=110)
-
-
-def equation_of_state() -> None:
-    atoms = bulk("Si", a=5.47)
-    atoms.calc = PotentialCalculator(MODELS / "silicon.safetensors", dtype="float64")
-    volume, _, modulus = calculate_eos(atoms, npoints=9, eps=0.08).fit()
-    print(f"silicon: a = {(4 * volume) ** (1 / 3):.3f} Å, B = {modulus / units.GPa:.1f} GPa")
 
 
 def deepest_hole(model: Potential, limits: Limits, frames: list[Atoms]) -> tuple[float, float]:
@@ -111,13 +86,11 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path, help="Holds acac/ and si/; see docs/benchmarks.md.")
     parser.add_argument("--plot", type=Path, default=MODELS / "dihedral.png")
     options = parser.parse_args()
-    equation_of_state()
     for name, file in ("silicon", "si/train.xyz"), ("acetylacetone", "acac/train_300K.xyz"):
         model = load_potential(MODELS / f"{name}.safetensors").fuse()
         holes = deepest_hole(model, model.limits, ase.io.read(options.folder / file, "::2"))
         print(
             f"{name}, squeezed: {holes[0]:+.2f} eV/atom at the lowest, {holes[1]:+.2f} as a dimer"
         )
-    molecule = PotentialCalculator(MODELS / "acetylacetone.safetensors", compile=True)
+    molecule = PotentialCalculator(MODELS / "acetylacetone.safetensors")
     torsion(options.folder, molecule, options.plot)
-    drift(options.folder, molecule)
