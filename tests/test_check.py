@@ -227,8 +227,13 @@ def test_a_molecule_across_the_faces_of_its_box(tmp_path):
     assert f"{report.vibrations.frequencies[-1] / 0.0299792458:.0f} cm⁻¹" in as_text(report)
 
 
-def test_a_saddle_point_is_flagged():
-    report = quick(Atoms("C3", [[0, 0, 0], [1.4, 0, 0], [2.8, 0, 0]]), LennardJones(sigma=1.3))
+def test_a_saddle_point_is_left_or_flagged(monkeypatch):
+    chain, pairs = Atoms("C3", [[0, 0, 0], [1.4, 0, 0], [2.8, 0, 0]]), LennardJones(sigma=1.3)
+    report = quick(chain, pairs)
+    assert report.geometry.angles["C–C–C"] == pytest.approx([60] * 3, abs=0.1)
+    assert not report.problems and report.geometry.changed == 1 and "pushed" in as_text(report)
+    monkeypatch.setattr(relaxation, "MOST_PUSHES", 0)
+    report = quick(chain, pairs)
     assert np.sign(report.vibrations.frequencies).tolist() == [-1, -1, 1, 1]
     assert "saddle point" in report.problems[0]
 
@@ -316,6 +321,16 @@ def test_each_row_says_if_the_model_was_outside_its_data():
     assert rows["hot run"] == "OUTSIDE" and report.problems[0].endswith("guessing, in: run.")
 
 
+def test_error_bars_with_no_limit_do_not_stop_it():
+    class Older:
+        @property
+        def limit(self):
+            raise InputError("these error bars record no limit.")
+
+    report = quick(molecule("N2"), error_bars=Older())
+    assert report.is_outside("run") is None and "mlip-muon refresh" in as_text(report)
+
+
 def refused():
     rattled = bulk("Cu").repeat(6)
     rattled.rattle(0.05)
@@ -360,7 +375,7 @@ def run(capsys, *words):
 
 
 def test_the_command_on_silicon(tmp_path, monkeypatch, capsys):
-    """PBE gives 5.47 Å, 89 GPa, and 153, 57 and 74 GPa."""
+    """PBE gives 5.47 Å, and about 153 and 74 GPa."""
     monkeypatch.chdir(tmp_path)
     bulk("Si", cubic=True).write("diamond.cif")
     status, text = run(capsys, SILICON, "diamond.cif", *QUICK)

@@ -12,12 +12,14 @@ from ase.optimize import BFGS
 from mlip_muon.check.evaluation import evaluate
 from mlip_muon.check.lattice import TOLERANCE, Lattice, standardized
 from mlip_muon.check.structure import pieces
+from mlip_muon.check.vibrations import Vibrations, force_constants, normal_modes
 from mlip_muon.errors import InputError
 
 FORCE, STRESS = 1e-3, 0.01  # eV/Å and GPa
 MOST_STEPS = 500
 ROUGH = 10  # times those, after the last step: some models are too noisy for more
 MOST_STRETCH = 1.5  # of the cell, in any direction
+PUSH, MOST_PUSHES = 0.2, 3  # Å, along a molecule's imaginary mode
 
 
 @dataclass(frozen=True)
@@ -28,11 +30,26 @@ class Relaxation:
     stress: float  # the same, in GPa
     steps: int
     failure: str | None  # why it did not converge
+    pushes: int = 0  # of a molecule, off saddle points
 
 
-def relax_molecule(atoms: Atoms, calculator: BaseCalculator) -> Relaxation:
-    found = _relax(atoms.copy(), calculator)
-    return replace(found, failure="it fell apart") if pieces(found.atoms)[0] > 1 else found
+def relax_molecule(
+    atoms: Atoms, calculator: BaseCalculator
+) -> tuple[Relaxation, Vibrations | None]:
+    """Symmetry or a flat torsion can end a search on a saddle point, so it is pushed off."""
+    atoms, steps = atoms.copy(), 0
+    for pushes in range(MOST_PUSHES + 1):
+        found = _relax(atoms, calculator)
+        steps += found.steps
+        found = replace(found, steps=steps, pushes=pushes)
+        if found.failure or pieces(found.atoms)[0] > 1:
+            return replace(found, failure=found.failure or "it fell apart"), None
+        constants = force_constants(atoms, calculator, np.ones(3, int))
+        frequencies, motions = normal_modes(atoms, constants)
+        if (vibrations := Vibrations(frequencies)).is_stable:
+            break
+        atoms.positions += PUSH * motions[0] / np.linalg.norm(motions[0], axis=1).max()
+    return found, vibrations
 
 
 def relax_crystal(atoms: Atoms, calculator: BaseCalculator) -> tuple[Relaxation, Lattice]:

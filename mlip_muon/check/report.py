@@ -15,13 +15,7 @@ from mlip_muon.check.geometry import Geometry, geometry
 from mlip_muon.check.lattice import Lattice, repeats
 from mlip_muon.check.relaxation import Relaxation, relax_crystal, relax_molecule
 from mlip_muon.check.structure import MOST_ATOMS, prepared
-from mlip_muon.check.vibrations import (
-    DISPLACEMENT,
-    Vibrations,
-    force_constants,
-    normal_modes,
-    phonons,
-)
+from mlip_muon.check.vibrations import DISPLACEMENT, Vibrations, force_constants, phonons
 from mlip_muon.errors import InputError, check_range
 
 TEMPERATURE, STEPS, SUPERCELL = 600.0, 500, 9.0
@@ -90,44 +84,52 @@ def check(
         limit = error_bars = None
         notes.append("The error bars record no limit. `mlip-muon refresh` makes new ones.")
     if start.pbc.any():
-        if (size := len(start) * repeats(start, supercell).prod()) > MOST_ATOMS:
-            raise InputError(
-                f"a supercell of {supercell:g} Å has {size:,} atoms, over the limit of "
-                f"{MOST_ATOMS:,}. Choose a shorter one."
-            )
-        report = Report(notes, *relax_crystal(start, calculator))
+        report = _crystal(start, calculator, supercell, notes)
     else:
-        report = Report(notes, relax_molecule(start, calculator))
-        report.geometry = geometry(report.relaxation.atoms, start)
-    visited = {"relaxation": [report.relaxation.atoms]}
+        relaxation, vibrations = relax_molecule(start, calculator)
+        shape = geometry(relaxation.atoms, start)
+        report = Report(notes, relaxation, geometry=shape, vibrations=vibrations)
+    atoms = report.relaxation.atoms
+    if report.lattice:  # a single atom cannot vibrate
+        atoms = atoms.repeat(np.maximum(repeats(atoms, supercell), 2 if len(atoms) == 1 else 1))
     if not report.relaxation.failure:
-        visited |= _measure(report, calculator, temperature, steps, supercell)
+        report.run = hot_run(atoms, calculator, temperature, steps)
     if error_bars is not None:
         report.error_limit = limit
-        for part, frames in visited.items():
+        for part, frames in _samples(report, atoms):
             report.error_bars[part] = max(float(error_bars(x).max()) for x in frames)
     return report
 
 
-def _measure(
-    report: Report, calculator: BaseCalculator, temperature: float, steps: int, supercell: float
-) -> dict[str, list[Atoms]]:
-    """Fill in the rest of the report, and return structures that stand for each part."""
-    atoms, lattice, visited = report.relaxation.atoms, report.lattice, {}
-    cells = repeats(atoms, supercell, even=True) if lattice else np.ones(3, int)
-    constants = force_constants(atoms, calculator, cells)
-    # Error bars cost 13 evaluations, so one structure has all the strains or displacements.
-    if lattice:
+def _crystal(
+    start: Atoms, calculator: BaseCalculator, supercell: float, notes: list[str]
+) -> Report:
+    if (size := len(start) * repeats(start, supercell).prod()) > MOST_ATOMS:
+        raise InputError(
+            f"a supercell of {supercell:g} Å has {size:,} atoms, over the limit of "
+            f"{MOST_ATOMS:,}. Choose a shorter one."
+        )
+    relaxation, lattice = relax_crystal(start, calculator)
+    report, atoms = Report(notes, relaxation, lattice), relaxation.atoms
+    if not relaxation.failure:
+        cells = repeats(atoms, supercell, even=True)
+        constants = force_constants(atoms, calculator, cells)
         report.elasticity = elasticity(atoms, calculator, constants, lattice.system)
         report.vibrations = phonons(atoms, constants, cells, lattice.cell)
-        visited["elasticity"] = [strained(atoms, np.full(6, STRAIN))]
-        atoms = atoms.repeat(np.maximum(repeats(atoms, supercell), 1 + (len(atoms) == 1)))
-    else:
-        report.vibrations = normal_modes(atoms, constants)
-    displaced = atoms.copy()
-    displaced.rattle(DISPLACEMENT)
-    report.run = hot_run(atoms, calculator, temperature, steps)
-    return visited | {"vibrations": [displaced], "run": report.run.frames}
+    return report
+
+
+def _samples(report: Report, supercell: Atoms) -> Iterator[tuple[str, list[Atoms]]]:
+    """Error bars cost 13 evaluations, so one structure has all the strains or displacements."""
+    yield "relaxation", [report.relaxation.atoms]
+    if report.elasticity:
+        yield "elasticity", [strained(report.relaxation.atoms, np.full(6, STRAIN))]
+    if report.vibrations:
+        displaced = supercell.copy()
+        displaced.rattle(DISPLACEMENT)
+        yield "vibrations", [displaced]
+    if report.run:
+        yield "run", report.run.frames
 
 
 def _problems(report: Report) -> Iterator[str]:

@@ -53,6 +53,8 @@ def _rows(report: Report) -> Iterator[Row]:
     state = "NOT CONVERGED after" if relaxation.failure else "converged in"
     steps = f"{relaxation.steps} step{'s' * (relaxation.steps != 1)}"
     yield "relaxation", "relaxation", f"{state} {steps}, at {relaxation.energy:.4f} eV/atom"
+    if relaxation.pushes:
+        yield "relaxation", "", "it came to a saddle point, and was pushed off"
     yield from _crystal(report) if report.lattice else _molecule(report)
     if run := report.run:
         length = f"{run.times[-1]:g} ps of {len(run.frames[-1])} atoms"

@@ -65,10 +65,12 @@ def rigid_motions(atoms: Atoms) -> np.ndarray:
     return weighted / np.linalg.norm(weighted, axis=1, keepdims=True)
 
 
-def normal_modes(atoms: Atoms, constants: np.ndarray) -> Vibrations:
-    """Of a molecule, or of a crystal at Γ."""
+def normal_modes(atoms: Atoms, constants: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Rising frequencies and their motions [modes, atoms, 3], of a molecule or a crystal at Γ."""
     internal = null_space(rigid_motions(atoms))
-    return Vibrations(_frequencies(internal.T @ _weighted(atoms, constants.sum(2)) @ internal))
+    squares, modes = np.linalg.eigh(internal.T @ _weighted(atoms, constants.sum(2)) @ internal)
+    motions = (internal @ modes).T.reshape(len(squares), len(atoms), 3)
+    return _frequencies(squares), motions / np.sqrt(atoms.get_masses())[:, None]
 
 
 def phonons(
@@ -80,11 +82,12 @@ def phonons(
     def at(wavevector: np.ndarray) -> np.ndarray:
         phases = np.zeros((len(atoms), repeats.prod(), len(atoms)), complex)
         np.add.at(phases, pairs, shares * np.exp(2j * np.pi * vectors @ wavevector))
-        return _frequencies(_weighted(atoms, np.einsum("iacjb,icj->iajb", constants, phases)))
+        matrix = _weighted(atoms, np.einsum("iacjb,icj->iajb", constants, phases))
+        return _frequencies(np.linalg.eigvalsh(matrix))
 
     reciprocal = atoms.cell.reciprocal()
     grid = find_mic([*np.ndindex(*repeats)] / repeats @ reciprocal, reciprocal)[0]
-    exact = [normal_modes(atoms, constants).frequencies, *map(at, grid[1:])]
+    exact = [normal_modes(atoms, constants)[0], *map(at, grid[1:])]
     lowest = grid[np.argmin([x.min(initial=np.inf).round(4) for x in exact])]
     path = atoms.cell.bandpath(npoints=PATH_POINTS)
     distances, ticks, labels = path.get_linear_kpoint_axis()
@@ -112,6 +115,5 @@ def _weighted(atoms: Atoms, constants: np.ndarray) -> np.ndarray:
     return (matrix + matrix.conj().T) / 2
 
 
-def _frequencies(matrix: np.ndarray) -> np.ndarray:
-    squares = np.linalg.eigvalsh(matrix)
+def _frequencies(squares: np.ndarray) -> np.ndarray:
     return THZ * np.sign(squares) * np.sqrt(np.abs(squares))
