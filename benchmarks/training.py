@@ -29,9 +29,7 @@ def ours(
     dataset: Dataset, batches: list[np.ndarray], config: TrainConfig, device: torch.device
 ) -> tuple[Step, torch.optim.Optimizer]:
     """The trainer's whole step, with loading and weight averaging, and its optimizer."""
-    model = Potential(config.model, *statistics(dataset)).to(device)
-    if config.compile and device.type == "cpu":
-        model.fuse()
+    model = Potential(config.model, *statistics(dataset)).to(device).fuse()
     optimizer = make_optimizer(model, config)
     trainer = Trainer(
         Objective(model, config.compile), optimizer, dataset, batches[0], config, Team(device)

@@ -108,7 +108,7 @@ class PotentialCalculator(Calculator):
             isolated = model.card.get("isolated", [])
             self.device = choose_device(str(device or "cpu"))
             self.dtype = getattr(torch, dtype) if dtype else model.dtype
-            model.to(self.device, self.dtype).eval().requires_grad_(False)
+            model.to(self.device, self.dtype).eval().requires_grad_(False).fuse()
             self._function = _as_function(model, compile)
         self._arguments["model"], self.neighbours = model, SkinList(cutoff, skin)
         self._guessed = sorted(set(self.elements) - set(isolated))  # as isolated atoms
@@ -127,7 +127,7 @@ class PotentialCalculator(Calculator):
                 raise InputError("an exported model has no error bars. Load the model.safetensors.")
             if path is None:
                 raise InputError("the model has no error bars. Give their file as error_bars.")
-            self._bars = load_bars(path, model, self._arguments["compile"] and model.shifts.is_cpu)
+            self._bars = load_bars(path, model)
         return self._bars
 
     @torch.inference_mode(False)
@@ -223,8 +223,6 @@ def _as_function(model: Potential, compile: bool) -> Exported:
     )
     if compile:
         require_compiler(model.shifts.device)
-        if model.shifts.is_cpu:
-            model.fuse()
 
     def function(
         numbers: Tensor, pairs: Tensor, vectors: Tensor, volume: Tensor

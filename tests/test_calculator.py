@@ -1,6 +1,7 @@
 """The calculator, on the models in models/."""
 
 import pickle
+from functools import partial
 
 import ase.io
 import numpy as np
@@ -15,8 +16,9 @@ from ase.phonons import Phonons
 
 from mlip_muon.calculator import PotentialCalculator
 from mlip_muon.errors import InputError
-from mlip_muon.potential import load_potential
+from mlip_muon.potential import ModelConfig, Potential, load_potential
 from mlip_muon.training import evaluate
+from tests.acceleration.same import kernel_calls
 from tests.conftest import ROOT
 
 SILICON, MOLECULE = (ROOT / f"models/{name}.safetensors" for name in ("silicon", "acetylacetone"))
@@ -104,3 +106,15 @@ def test_a_failed_call_leaves_no_result_of_the_last():
     for call in calculator.calculate, calculator.get_potential_energy:
         with pytest.raises(InputError, match="has not seen H, O"):
             call(water)
+
+
+def test_the_kernel_is_the_default_and_its_lack_changes_no_force(monkeypatch, caplog):
+    model, atoms = Potential(ModelConfig(layers=2, width=5, l_max=1), [14]), bulk("Si", cubic=True)
+    atoms.rattle(0.1)
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    plain = PotentialCalculator(model)
+    assert "without its fused kernel" in caplog.text
+    monkeypatch.undo()
+    fused = PotentialCalculator(model)
+    assert [kernel_calls(partial(x.get_forces, atoms)) for x in (plain, fused)] == [0, 4]
+    np.testing.assert_allclose(fused.get_forces(atoms), plain.get_forces(atoms), atol=1e-5)

@@ -31,7 +31,6 @@ def test_all_that_compiles_names_the_torch_that_it_needs(monkeypatch, tmp_path, 
     words = "needs torch 2.11 or later, and this is 2.6.0+cu124"
     for feature in (
         lambda: Auto(model, compile=True),
-        model.fuse,
         lambda: PotentialCalculator(model, compile=True),
         lambda: export(model, tmp_path / "model.pt2"),
     ):

@@ -58,7 +58,7 @@ def _evaluate(parser: Parser, words: Sequence[str]) -> None:
     parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:N or auto.")
     add_options(parser, ReadConfig)
     flags = parser.read(words)
-    model = load_potential(flags.model).to(choose_device(flags.device))
+    model = load_potential(flags.model).to(choose_device(flags.device)).fuse()
     config, details = build(ReadConfig, flags), flags.details or not flags.json
     beside = bars_path(flags.model)
     bars = load_bars(beside, model) if flags.plot or (details and beside.exists()) else None
@@ -97,7 +97,7 @@ def _check(parser: Parser, words: Sequence[str]) -> int:
     flags = parser.read(words)
     check_plot(Path(flags.plot))
     device, beside = choose_device(flags.device), bars_path(flags.model)
-    model = load_potential(flags.model).to(device)
+    model = load_potential(flags.model).to(device).fuse()
     report = check(
         flags.structure,
         PotentialCalculator(model, device),
@@ -125,7 +125,7 @@ def _select(parser: Parser, words: Sequence[str]) -> None:
     parser.add_argument("--out", required=True, help="The new extended XYZ file.")
     parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:N or auto.")
     flags = parser.read(words)
-    model = load_potential(flags.model).to(choose_device(flags.device))
+    model = load_potential(flags.model).to(choose_device(flags.device)).fuse()
     bars = load_bars(bars_path(flags.model), model)
     pool = write_selection(bars, flags.candidates, flags.count, flags.out, model.config.cutoff)
     print(f"Wrote {flags.count} of {pool} frames to {flags.out}.")
@@ -147,11 +147,10 @@ def _refresh(parser: Parser, words: Sequence[str]) -> None:
     )
     parser.add_argument("--out", required=True, help="The new .safetensors.")
     parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:N or auto.")
-    parser.add_argument("--compile", action="store_true", help="Faster; needs a C++ compiler.")
     add_options(parser, ReadConfig)
     flags = parser.read(words)
     files = flags.model, flags.data, flags.validation, Path(flags.out)
-    refresh(*files, build(ReadConfig, flags), flags.device, flags.compile)
+    refresh(*files, build(ReadConfig, flags), flags.device)
     print(f"Wrote {flags.out} and {bars_path(flags.out)}.")
 
 

@@ -38,7 +38,7 @@ class TorchSimModel(ModelInterface):
         self._device, self._dtype = choose_device(str(device)), dtype
         self._compute_forces = self._compute_stress = True
         model = copy.deepcopy(model) if isinstance(model, Potential) else load_potential(model)
-        self.potential = model.to(self._device).eval().requires_grad_(False)
+        self.potential = model.to(self._device).eval().requires_grad_(False).fuse()
         self._guessed = set(model.elements) - set(model.card.get("isolated", []))
 
     def forward(self, state: Any, **_: Any) -> dict[str, Tensor]:

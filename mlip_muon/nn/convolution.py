@@ -1,5 +1,7 @@
 """The tensor product on edges, summed over each atom's neighbours."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -36,7 +38,12 @@ class Convolution(nn.Module):
 
     def fuse(self, dtype: torch.dtype | None) -> None:
         """From now on, use a generated C++ kernel for this dtype on the CPU; with None, stop."""
-        self.kernel = self._build(dtype) if dtype else None
+        self.kernel, self._dtype = self._build(dtype) if dtype else None, dtype
+
+    def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
+        super()._load_from_state_dict(*arguments, **keywords)
+        if self.kernel:  # it has the coefficients in its code
+            self.fuse(self._dtype)
 
     def _build(self, dtype: torch.dtype) -> str:
         l_in, l_edge, _ = self.degrees

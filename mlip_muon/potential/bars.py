@@ -25,7 +25,7 @@ def network_of(model: Potential) -> Potential:
     """A frozen copy with no limits. Past them no weight matters, so the bars would shrink."""
     state = {k: x for k, x in model.state_dict().items() if not k.startswith("limits.")}
     network = restored(model.config, model.elements, state)
-    return network.to(model.shifts.device).eval().requires_grad_(False)
+    return network.to(model.shifts.device).eval().requires_grad_(False).fuse()
 
 
 class PotentialBars(ErrorBars):
@@ -42,23 +42,21 @@ class PotentialBars(ErrorBars):
         return np.linalg.norm(found - forces, axis=1)
 
 
-def new_bars(
-    model: Potential, frames: Sequence[Atoms], probes: int, seed: int, fuse: bool = False
-) -> ErrorBars:
-    network = network_of(model).fuse(fuse)
+def new_bars(model: Potential, frames: Sequence[Atoms], probes: int, seed: int) -> ErrorBars:
+    network = network_of(model)
     network.radii = network.core = None
     bars = PotentialBars(network, forces_of(network), frames, probes=probes, seed=seed)
     bars.potential = model
     return bars
 
 
-def load_bars(path: str | PathLike[str], model: Potential, fuse: bool = False) -> ErrorBars:
+def load_bars(path: str | PathLike[str], model: Potential) -> ErrorBars:
     if not Path(path).is_file():
         raise InputError(
             f"the model has no error bars: {path} is missing. Copy it from the run, or make it "
             "with `mlip-muon refresh`."
         )
-    network = network_of(model).fuse(fuse)
+    network = network_of(model)
     bars = PotentialBars.load(path, network, forces_of(network))
     bars.potential = model
     if bars._surroundings is not None:  # format 1 was made with the core

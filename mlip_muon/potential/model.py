@@ -1,13 +1,15 @@
 """A NequIP-style potential."""
 
+import logging
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, Self
 
 import torch
 from ase.data import covalent_radii
 from torch import Tensor, nn
 
-from mlip_muon.compiler import require_compiler
+from mlip_muon.compiler import BuildError
 from mlip_muon.data.graph import Graph
 from mlip_muon.nn.angular import SphericalHarmonics
 from mlip_muon.nn.convolution import Convolution
@@ -22,6 +24,7 @@ from mlip_muon.potential.repulsion import core_share, usual_core, zbl
 # What the weights mean. It is part of the state dict, so that they keep that meaning.
 # Revision 1 has Bessel functions, and divides messages by the neighbours rather than their root.
 REVISION = 2
+_say_once = cache(logging.getLogger(__name__).warning)
 
 
 class Potential(nn.Module):
@@ -140,12 +143,13 @@ class Potential(nn.Module):
             self.core = self.core.minimum(limits.reach.to(self.core))
 
     def fuse(self, enabled: bool = True) -> Self:
-        """Use generated kernels for the convolutions on the CPU. They need a C++ compiler."""
-        if enabled:
-            require_compiler(torch.device("cpu"))
-        for module in self.modules():
-            if isinstance(module, Convolution):
-                module.fuse(self.dtype if enabled else None)
+        """On a CPU, run the convolutions on generated kernels, if those can be built."""
+        try:
+            for module in self.modules():
+                if isinstance(module, Convolution):
+                    module.fuse(self.dtype if enabled and self.shifts.is_cpu else None)
+        except BuildError as error:
+            _say_once(f"The potential runs without its fused kernel, and more slowly: {error}")
         return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]

@@ -193,9 +193,7 @@ def main() -> None:
         if not is_plain:
             accelerate_on_cpu(trainer.model, quiet=trainer.rank != 0)
         if trainer.rank == 0:
-            LAUNCHER.say(
-                f"Auto takes the place of {config['optimizer']}, and {optimizer.plan.summary()}"
-            )
+            LAUNCHER.say(f"Auto takes the place of {config['optimizer']}.")
 
     restore = _restore_and_remember if keeps else _restore
     replacements: dict[str, Any] = {

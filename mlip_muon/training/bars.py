@@ -49,8 +49,7 @@ def make_bars(
         logger.warning("No error bars are made: %s", NEEDS)
         return None
     probes = int(np.clip(config.epochs * len(kept) // 2, 8, PROBES))  # a short run stays short
-    fuse = config.compile and model.shifts.is_cpu
-    return calibrated_bars(model, dataset, kept, held, probes, config.seed % 2**32, fuse)
+    return calibrated_bars(model, dataset, kept, held, probes, config.seed % 2**32)
 
 
 def can_calibrate(kept: np.ndarray, held: np.ndarray) -> bool:
@@ -64,11 +63,10 @@ def calibrated_bars(
     held: np.ndarray,
     probes: int = PROBES,
     seed: int = 0,
-    fuse: bool = False,
 ) -> ErrorBars:
     """Of the training and the validation frames at these indices, which have forces."""
     training = _Frames(dataset, kept)
-    return new_bars(model, training, probes, seed, fuse).calibrate(_Frames(dataset, held), training)
+    return new_bars(model, training, probes, seed).calibrate(_Frames(dataset, held), training)
 
 
 def bars_and_errors(bars: ErrorBars, model: Potential, dataset: Dataset) -> list[np.ndarray]:

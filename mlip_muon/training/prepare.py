@@ -79,8 +79,7 @@ def prepare(
     if limits and not checkpoint:
         model.withdraw_core(limits)
     model.limits, model.card = None, {}  # they change nothing on training frames, but take time
-    if config.compile and team.device.type == "cpu":
-        model.fuse()
+    model.fuse()
     if config.init and not checkpoint:  # new data often have another zero of energy
         config = _with_isolated_atoms(config, model, isolated, dataset, kept, team)
         setup.refit_shifts(model, dataset, kept, team, config.references)

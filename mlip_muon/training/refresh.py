@@ -28,7 +28,6 @@ def refresh(
     out: Path,
     config: ReadConfig,
     device: str = "auto",
-    compile: bool = False,
 ) -> None:
     """Write the model to `out`, and its bars beside it. On the `data` it predicts as before."""
     if out.suffix != ".safetensors" or not out.parent.is_dir():
@@ -66,8 +65,7 @@ def refresh(
     }
     model.card["isolated"] = sorted({*model.card.get("isolated", []), *exact})
 
-    model.to(place).fuse(fuse := compile and place.type == "cpu")
-    calibrated_bars(model, dataset, kept, held, fuse=fuse).save(bars_path(out))
+    calibrated_bars(model.to(place).fuse(), dataset, kept, held).save(bars_path(out))
     save_potential(model, out)
 
 

@@ -1,5 +1,6 @@
 """A model's errors on a file: in all, for each kind of frame and for each element."""
 
+import copy
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from os import PathLike
@@ -53,6 +54,7 @@ def evaluate(
             f"{predictions} exists. Remove it, or name a new file for the predictions."
         )
     dataset = Dataset(data, model.config.cutoff, config, model.elements, model.dtype)
+    model = copy.deepcopy(model).fuse()
     if plot is not None and not len(with_forces(dataset, np.arange(len(dataset)))):
         raise InputError("the plot shows force errors, and no frame has forces. Leave it out.")
     names = [name or UNTYPED for name in dataset.config_types]
