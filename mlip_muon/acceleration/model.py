@@ -27,8 +27,9 @@ def accelerate(model: T, *, quiet: bool = False) -> T:
             in place and returned. Its parameters and its state dict stay as they are.
         quiet: Print no summary of the layers that were taken, and of those that were not.
     """
-    held = [*getattr(model, "models", ()), getattr(model, "model", None)]  # by a calculator
-    holders = [model] if isinstance(model, nn.Module) else held
+    holders: list[Any] = [model]
+    if not isinstance(model, nn.Module):  # MACE's calculator has a list
+        holders = [*getattr(model, "models", ()), getattr(model, "model", None)]
     roots = [x for holder in holders if isinstance(holder, nn.Module) for x in _roots(holder)]
     if not roots:
         raise InputError(
@@ -68,7 +69,7 @@ def _roots(model: nn.Module) -> list[nn.Module]:
     return [model] if package_of(model) else [x for part in model.children() for x in _roots(part)]
 
 
-def _own_class(model: nn.Module) -> type[nn.Module]:
+def _own_class(model: nn.Module) -> Any:
     return vars(type(model)).get("_own_class", type(model))
 
 

@@ -43,7 +43,7 @@ def nequip(model: nn.Module, stand_ins: StandIns, call: Call) -> nn.Module | Non
     if "lmp_mliap_data" in data:
         return None
     # Forces on edges are asked for where the vectors are given.
-    stand_ins.may_pair &= "edge_vectors" not in data or "pos" in data
+    stand_ins.may_pair &= "edge_vectors" not in data
     if not any(getattr(x, "do_categorical_graph_field_embed", False) for x in model.children()):
         stand_ins.kinds = data["atom_types"].flatten() if "atom_types" in data else None
     return _sequence(model, stand_ins, "node_features", partial(_nequip_layer, stand_ins))
@@ -108,7 +108,6 @@ def _sevennet_layer(stand_ins: StandIns, layer: Any) -> Callable[[Any], Any] | N
     def forward(data: Any) -> Any:
         assert convolve
         inputs = (data[key] for key in (layer.key_x, layer.key_filter, layer.key_weight_input))
-        # The weight of the messages is the smaller tensor to divide, where a layer has many paths.
         data[layer.key_x] = convolve(*inputs, *data[layer.key_edge_idx]) / layer.denominator
         return data
 

@@ -93,7 +93,7 @@ template <int Order> void run(Job job) {
     return;
   }
   int64_t blocks = 2;
-  while (blocks < 2 * job.threads) blocks *= 2;
+  while (blocks < 4 * job.threads) blocks *= 2;
   std::vector<int64_t> block(job.atoms), first(blocks * blocks, -1), next(job.rows);
   std::vector<char> has_edges(blocks);
   for (int64_t k = 0; k < 2 * job.rows; k++) block[job.index[k]]++;
