@@ -1,6 +1,6 @@
 # With your data as frames.xyz in the working directory:
 #   nequip-train -cp "$PWD/examples" -cn nequip
-# The optimizer section and the last callback are all that concern mlip-muon.
+# The optimizer section and the last two callbacks are all that concern mlip-muon.
 run: [train]
 elements: [C, H, O]
 cutoff: 4.0

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from mlip_muon.optim import _torch
+from mlip_muon.optim.groups.split import entries_of
 from mlip_muon.optim.optimizer import BlockOptimizer, Params
 from mlip_muon.optim.rules.auto import kernel
 from mlip_muon.optim.rules.auto.periodic_table import MANY
@@ -18,6 +19,7 @@ from mlip_muon.optim.rules.soap import SOAPOptions, SOAPRule
 from mlip_muon.optim.stepping.keeping import Keeping, MemoryLike
 from mlip_muon.optim.stepping.parts import state_sizes
 from mlip_muon.optim.stepping.schedule import next_rate
+from mlip_muon.optim.structure.layouts.registry import CONTRACTION
 from mlip_muon.optim.structure.plan import Entries, Entry, Plan
 from mlip_muon.optim.structure.weights import are_trained, new_layers, sizes
 
@@ -149,7 +151,10 @@ class Auto(BlockOptimizer):
         self._filled = [group for group in groups if group["pretrained"] is None]
         for group in self._filled:
             group["pretrained"] = self._found[0]
-        typical = statistics.median_high(sizes(self._matrices()) or [1.0])
+        # MACE's contractions are several parameters under e3nn, and one under cuEquivariance.
+        entries = entries_of(*self.param_groups).items()
+        maps = {p: x.blocks for p, x in entries if x.blocks and x.reason != CONTRACTION.reason}
+        typical = statistics.median_high(sizes(maps) or [1.0])
         for group in groups:
             group["typical_size"] = typical
         self._tell(f"The weights are {self._found[1]}.")

@@ -6,7 +6,7 @@ from typing import Any
 
 from mlip_muon.optim.structure.blocks import Block, join
 from mlip_muon.optim.structure.layouts.e3nn import linear_paths, self_connection
-from mlip_muon.optim.structure.layouts.registry import Layout, PerElement, layout_of
+from mlip_muon.optim.structure.layouts.registry import CONTRACTION, Layout, PerElement, layout_of
 
 
 @layout_of("cuequivariance_torch.Linear")
@@ -46,7 +46,7 @@ def _contraction(module: Any) -> dict[str, Layout]:
         for start, run in zip(accumulate(runs, initial=0), runs, strict=False)
         if run
     ]
-    return {"weight": PerElement("contraction weights, no linear map", blocks)}
+    return {"weight": PerElement(CONTRACTION.reason, blocks)}
 
 
 def _symmetric_paths(module: Any) -> list[int]:

@@ -5,8 +5,8 @@ from typing import Any
 from mlip_muon.optim.structure.blocks import Block
 from mlip_muon.optim.structure.layouts.e3nn import element_table
 from mlip_muon.optim.structure.layouts.registry import (
+    CONTRACTION,
     Layout,
-    PerElement,
     layout_of,
     layouts_of,
     no_matrices,
@@ -67,4 +67,4 @@ def _lora(module: Any) -> dict[str, Layout]:
     }
 
 
-no_matrices(PerElement("contraction weights, no linear map"), "mace.Contraction")
+no_matrices(CONTRACTION, "mace.Contraction")

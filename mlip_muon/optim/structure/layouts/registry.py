@@ -39,6 +39,7 @@ class PerElement(Layout):
 LayoutFunction = Callable[[Any], Mapping[str, Layout]]
 _REGISTRY: list[tuple[str, LayoutFunction]] = []  # by the name of a class
 
+CONTRACTION = PerElement("contraction weights, no linear map")
 BIAS = Layout("bias", decay=False)
 NORM = Layout("normalisation gain or bias", decay=False)
 RESCALE = Layout("per-element shift or scale", decay=False)
