@@ -13,6 +13,7 @@ from pymatgen.io.ase import AseAtomsAdaptor
 from mlip_muon import Auto, energy_offsets
 
 random.seed(0)  # so that a resumed run holds out the same frames
+torch.manual_seed(0)
 frames, epochs = ase.io.read(sys.argv[1], ":"), int(sys.argv[2])
 saved = torch.load(sys.argv[3], weights_only=True) if sys.argv[3:] else None
 structures = [AseAtomsAdaptor.get_structure(x) for x in frames]

@@ -107,21 +107,20 @@ def trained():
 
 @pytest.mark.parametrize("new", ["head", "adapters"])
 def test_what_is_new_learns_as_fast_as_under_tuned_adam(trained, new):
-    def tuned(make):
+    def tuned(make, steps=100):
         torch.manual_seed(1)
         model = copy.deepcopy(trained)
         for k in (4,) if new == "head" else (0, 2, 4):
             model[k] = nn.Linear(32, 4) if new == "head" else Adapted(model[k])
-        found = errors(model, make(model), lambda x: task(0)(x) + 0.3 * task(1)(x), 100)
+        found = errors(model, make(model), lambda x: task(0)(x) + 0.3 * task(1)(x), steps)
         return found[-20:].mean(), model
 
     rates = 0.003, 0.01, 0.03, 0.1
     adam = [tuned(lambda x, lr=lr: torch.optim.Adam(x.parameters(), lr))[0] for lr in rates]
-    error, model = tuned(lambda x: Auto(x))
-    assert error < min(adam) < min(adam[0], adam[-1])
-    if new == "head":  # and the body keeps its short steps
-        moved = (model[2].weight - trained[2].weight).square().mean().sqrt()
-        assert moved < 100 * 0.002 * trained[2].weight.square().mean().sqrt()
+    assert tuned(Auto)[0] < min(adam) < min(adam[0], adam[-1])
+    if new == "head":  # and the body's steps are short, until its gradient asks for longer ones
+        moved = tuned(Auto, 10)[1][2].weight - trained[2].weight
+        assert moved.norm() < 10 * 0.002 * trained[2].weight.norm()
 
 
 def test_a_trained_model_has_nothing_new_not_even_a_tiny_layer(trained):

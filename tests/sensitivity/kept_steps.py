@@ -11,7 +11,7 @@ from tests.sensitivity.pairs import Pairs, dimers
 folder, rank, found = sys.argv[1], int(sys.argv[2]), []
 torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
 for group in None, torch.distributed.group.WORLD:
-    model = DistributedDataParallel(Pairs(), find_unused_parameters=True)
+    model = DistributedDataParallel(Pairs().double(), find_unused_parameters=True)
     keep = remember(model, model, dimers(3 + rank, 5, 5))
     optimizer = Auto(model, pretrained=True, keep=keep, process_group=group)
     for _ in range(3):

@@ -210,7 +210,7 @@ def test_processes_take_the_same_steps(tmp_path):
     assert [x.wait() for x in processes] == [0, 0]
     first, second = (torch.load(tmp_path / f"{k}.pt", weights_only=True) for k in range(2))
     assert_same(first, second)
-    torch.testing.assert_close(*first, atol=1e-6, rtol=0)  # with and without shared state
+    torch.testing.assert_close(*first, atol=1e-10, rtol=0)  # with and without shared state
     assert first[0][1] > 0
 
 

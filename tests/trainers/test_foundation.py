@@ -112,11 +112,11 @@ def test_an_element_moves_only_its_own_row_of_sevennets_embedding():
 def test_chgnet(call, tmp_path):
     ase.io.write(tmp_path / "frames.xyz", emt_frames(15)[::3])
     call("python", EXAMPLES / "tune_chgnet.py", "frames.xyz", "1")
-    call("python", EXAMPLES / "tune_chgnet.py", "frames.xyz", "2", *tmp_path.glob("tuned/epoch0*"))
-    saved = torch.load(*tmp_path.glob("tuned/epoch1*"), weights_only=True)
-    assert_ran(saved["optimizer"]["param_groups"], 8, pretrained=True)
-    first, second = saved["training_history"]["f"]["train"]  # on the same frames
-    assert second < 0.99 * first
+    call("python", EXAMPLES / "tune_chgnet.py", "frames.xyz", "4", *tmp_path.glob("tuned/epoch0*"))
+    saved = torch.load(*tmp_path.glob("tuned/epoch3*"), weights_only=True)
+    assert_ran(saved["optimizer"]["param_groups"], 16, pretrained=True)
+    first, *later = saved["training_history"]["f"]["train"]  # on the same frames
+    assert min(later) < 0.85 * first  # an epoch of four frames is noisy
     assert saved["training_history"]["e"]["train"][0] < 0.3  # EMT's zero is 3.9 eV/atom higher
 
 

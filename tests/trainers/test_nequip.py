@@ -73,9 +73,9 @@ def test_a_nequip_checkpoint_of_other_blocks_is_refused(model):
 
 @pytest.mark.parametrize("cls", [Auto, Muon, SOAP])
 def test_nequips_groups_are_accepted(model, cls):
-    optimizer = cls(nequip_model.MuonParamGroups(model, **OPTIONS))
+    optimizer = cls(nequip_model.MuonParamGroups(model, {"lr": 0.1}, {"lr": 0.05}))
     assert sum(bool(entry.blocks) for entry in optimizer.plan) == 12
-    assert [group["lr"] for group in optimizer.param_groups] == [0.01, 0.005]
+    assert [group["lr"] for group in optimizer.param_groups] == [0.1, 0.05]
 
 
 @pytest.mark.parametrize(
