@@ -13,7 +13,7 @@ from mlip_muon.optim.optimizer import BlockOptimizer, Params
 from mlip_muon.optim.rules.auto import kernel
 from mlip_muon.optim.rules.auto.periodic_table import MANY
 from mlip_muon.optim.rules.auto.recipe import AutoOptions
-from mlip_muon.optim.rules.auto.rule import AutoRule, start_long
+from mlip_muon.optim.rules.auto.rule import AutoRule, start_long, start_long_for
 from mlip_muon.optim.rules.muon import MuonOptions, MuonRule
 from mlip_muon.optim.rules.soap import SOAPOptions, SOAPRule
 from mlip_muon.optim.stepping.keeping import Keeping, MemoryLike
@@ -57,9 +57,14 @@ class Auto(BlockOptimizer):
         process_group: Processes that train one model, under DDP or `fully_shard`; "world" for
             all. Each then computes and stores only its share, so save after
             `consolidate_state_dict()`, or with `torch.distributed.checkpoint`.
+
+    Attributes:
+        new_elements: For each element of a trained model, whether it was added since. Set it
+            before the first step, and their matrices start with long steps.
     """
 
     rule = AutoRule
+    new_elements: Sequence[bool] = ()
     # Of the first step: what it found, and the options in which it filled in `pretrained`.
     _found: tuple[bool, str] | None = None
     _filled: Sequence[dict[str, Any]] = ()
@@ -170,6 +175,8 @@ class Auto(BlockOptimizer):
         typical = {p: x["typical_size"] for x in groups for p in x["params"] if p in states}
         for p in new_layers(self._matrices()).intersection(typical) if typical else ():
             start_long(states[p], typical[p])
+        for p in typical if any(self.new_elements) else ():
+            start_long_for(states[p], self.new_elements)
 
 
 class Muon(BlockOptimizer):

@@ -19,6 +19,7 @@ from mlip_muon.data.labels import KINDS
 from mlip_muon.data.sources import Sources
 from mlip_muon.data.statistics import is_isolated, reference_energies
 from mlip_muon.errors import InputError
+from mlip_muon.optim import Auto
 from mlip_muon.potential import ModelConfig, Potential, forces_of, load_potential
 from mlip_muon.potential.limits import Limits
 from mlip_muon.potential.new_elements import with_elements
@@ -92,6 +93,8 @@ def prepare(
         if config.lr and config.optimizer == "auto" and re.search(r"\blr\b", str(error)):
             remedy = " Leave --lr out, or give --optimizer adamw, soap or muon with that rate."
         raise InputError(f"{error}{remedy}") from None
+    if isinstance(optimizer, Auto):
+        optimizer.new_elements = [z in new for z in model.elements]
     objective = Objective(model, config.compile)
     return Trainer(objective, optimizer, dataset, kept, config, team), held, limits
 

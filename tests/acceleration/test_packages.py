@@ -4,6 +4,7 @@ import copy
 from functools import partial
 from unittest.mock import patch
 
+import e3nn
 import pytest
 import torch
 from torch import nn
@@ -23,6 +24,15 @@ from tests.conftest import ROOT
 from tests.trainers.conftest import in_mace  # noqa: F401
 
 SMALL = {"num_layers": 2, "l_max": 1, "num_features": 8, "parity": False}
+
+
+@pytest.fixture(autouse=True)
+def _e3nns_own_mode():
+    """NequIP may leave e3nn set to scripting, and a SevenNet could then not be copied."""
+    before = e3nn.get_optimization_defaults()["jit_mode"]
+    e3nn.set_optimization_defaults(jit_mode="eager")
+    yield
+    e3nn.set_optimization_defaults(jit_mode=before)
 
 
 @pytest.fixture(scope="module")

@@ -113,7 +113,8 @@ def test_it_says_the_plan_in_one_line_and_on_request_whole(launch, monkeypatch):
     monkeypatch.setenv("MLIP_MUON_DEBUG", "1")
     whole = launch("whole", molecules(3), train={"epoch": 1})
     assert [x.count("mlip-muon-sevenn: Auto found") for x in (short, whole)] == [1, 1]
-    assert [x.count("Share of the weights") for x in (short, whole)] == [0, 1]
+    assert [x.count("mlip-muon-sevenn: The plan of Auto") for x in (short, whole)] == [0, 1]
+    assert ["Share of the weights" in x for x in (short, whole)] == [False, True]
 
 
 def test_the_multiplier_peaks_at_one_under_a_schedule_of_small_factors(launch):

@@ -1,6 +1,6 @@
 """Auto: whitened momentum, in steps that are a share of each block's own size."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -124,3 +124,10 @@ def start_long(state: Mapping[str, Tensor], typical_size: float) -> None:
             x.zero_()
         elif key.startswith("size_"):
             x.mul_((typical_size / x).clamp_(1, 2))
+
+
+def start_long_for(state: Mapping[str, Tensor], elements: Sequence[bool]) -> None:
+    """The same for these elements, in every block that has a matrix for each."""
+    for key, x in state.items():
+        if key.startswith("travel_") and x.shape[1] == len(elements):
+            x[:, list(elements)] = 0
