@@ -60,11 +60,9 @@ def main() -> None:
             }
             interleaved(steps, 2, lambda _: 1)  # TorchScript optimizes at the second call
             peaks = {k: kernels_and_peak(x, False)[1] >> 20 for k, x in steps.items()}
-            turns = {
-                (k, n): partial(on_threads, n, x)
-                for k, x in steps.items()
-                for n in sorted({1, options.threads})
-            }
+            # Another count of threads would compile again, for minutes.
+            counts = {k: {options.threads} | (set() if "compiled" in k else {1}) for k in steps}
+            turns = {(k, n): partial(on_threads, n, x) for k, x in steps.items() for n in counts[k]}
             for (code, threads), timing in interleaved(turns, options.rounds, lambda _: 1).items():
                 print_row(name, task, code, threads, timing, peaks[code])
     square = torch.randn(2000, 2000)

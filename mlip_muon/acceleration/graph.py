@@ -84,7 +84,9 @@ class Tiles(NamedTuple):
             return (self.attributes @ weights.flatten(1)).unflatten(1, weights.shape[1:])
         # e3nn stores (a, attributes, b). Many small products cost less than a copy of that.
         repeated = self.attributes.repeat(weights.shape[1], 1, 1)
-        return torch.bmm(repeated, weights.transpose(0, 1)).transpose(0, 1)
+        found = torch.bmm(repeated, weights.transpose(0, 1)).transpose(0, 1)
+        # This copy makes the gradient contiguous too, or its products would run one by one.
+        return found.flatten(1).unflatten(1, weights.shape[1:])
 
 
 def tiles_of(attributes: Tensor, kinds: Tensor | None) -> Tiles:
