@@ -33,12 +33,18 @@ def merged(irreps: Iterable[Any]) -> Merged:
 class Features:
     """One [atoms, 2l + 1, channels] tensor for each irrep, in the place of e3nn's flat tensor.
 
-    It has the few operations that the packages apply between their layers. Any other raises.
+    It has the few operations that the packages apply between their layers. Any other method is
+    that of the flat tensor, since a packaged NequIP brings the code of its own version.
     """
 
     def __init__(self, parts: Sequence[Tensor]) -> None:
         self.parts = list(parts)
         self.dtype, self.device = parts[0].dtype, parts[0].device
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(flat(self), name)
 
     def size(self, axis: int) -> int:
         return self.shape[axis]

@@ -54,6 +54,8 @@ def _read(cls: type[Layer], module: nn.Module, dtype: torch.dtype) -> Layer | st
             return cls(module, dtype)
     except (Unsupported, BuildError) as reason:
         return str(reason)
+    except AttributeError as error:
+        return f"it is of another version ({error})"
 
 
 _READINGS: WeakKeyDictionary[nn.Module, _Reading] = WeakKeyDictionary()

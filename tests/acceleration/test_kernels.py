@@ -118,7 +118,9 @@ def test_polynomials_equal_plain_products_to_second_order(width, degree, threads
 def test_a_linear_map_joins_repeated_irreps_and_fills_what_nothing_feeds():
     theirs = o3.Linear("2x0e+3x0e+2x1o+1x0e+2x1e", "1x0e+4x0e+3x1o+2x2e+0x1e+2x1o")
     x = torch.randn(4, theirs.irreps_in.dim)
-    torch.testing.assert_close(flat(Linear(theirs, torch.float32)(theirs, x)), theirs(x))
+    found = Linear(theirs, torch.float32)(theirs, x)
+    torch.testing.assert_close(flat(found), theirs(x))
+    torch.testing.assert_close(found.div(2), theirs(x) / 2)  # as any other method of a tensor
 
 
 @pytest.mark.parametrize("is_one_hot", [True, False])

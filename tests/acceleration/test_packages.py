@@ -142,3 +142,22 @@ def test_forces_of_is_fast_and_leaves_the_model_as_it_was(nequip):
 def test_another_model_is_refused():
     with pytest.raises(InputError, match="this Linear holds no NequIP, MACE or SevenNet"):
         accelerate(nn.Linear(2, 2))
+
+
+def test_the_ase_calculator_of_nequip_and_averaged_weights(nequip):
+    from nequip.integrations.ase import NequIPCalculator
+    from nequip.integrations.utils import basic_transforms
+
+    torch.set_default_dtype(torch.float64)
+    model, crystal = copy.deepcopy(nequip.model).eval(), structures()[0][0]
+    transforms = basic_transforms(model.metadata, 5.0, [*"HCO"], {x: x for x in "HCO"})
+    calculator = NequIPCalculator(model, "cpu", transforms=transforms)
+    expected = calculator.get_forces(crystal)
+    accelerate(calculator).reset()
+    assert kernel_calls(lambda: calculator.get_forces(crystal))
+    assert abs(calculator.get_forces(crystal) - expected).max() < 1e-5 * abs(expected).max()
+
+    averaged = torch.optim.swa_utils.AveragedModel(model)
+    for p in model.parameters():
+        p.data *= 2
+    assert_close(*(results(nequip, x, [crystal]) for x in (averaged, nequip.model)), 1e-4)
