@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from benchmarks import substituted
+from benchmarks.acceleration import convergence as real_size
 from benchmarks.convergence import __main__ as command
 from benchmarks.convergence import cases, optimizers, our_trainer, runs, search
 from benchmarks.finetuning import __main__ as finetuning
@@ -71,7 +72,8 @@ def test_a_peer_clips():
 
 
 @pytest.mark.parametrize(
-    ("main", "page"), [(command.main, "benchmarks"), (finetuning.main, "forgetting")]
+    ("main", "page"),
+    [(command.main, "benchmarks"), (finetuning.main, "forgetting"), (real_size.main, "accelerate")],
 )
 def test_the_manuals_tables_equal_the_records_of_todays_optimizers(main, page, monkeypatch, capsys):
     monkeypatch.setattr(runs.Runs, "trainer", lambda _, case: pytest.fail(f"{case} lacks a run"))
@@ -80,7 +82,7 @@ def test_the_manuals_tables_equal_the_records_of_todays_optimizers(main, page, m
     main()
     tables = re.findall(r"(?m)(?:^\|.*\n)+", capsys.readouterr().out)
     text = (ROOT / f"docs/{page}.md").read_text(encoding="utf-8")
-    assert len(tables) > 1 and min(x.count("\n") for x in tables) > 3
+    assert len(tables) > (page != "accelerate") and min(x.count("\n") for x in tables) > 3
     for table in tables:
         assert f"\n\n{table}\n" in text
 
