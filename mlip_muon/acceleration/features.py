@@ -82,8 +82,7 @@ def flat(x: Features | Tensor) -> Tensor:
     """[atoms, all components] in e3nn's order."""
     if isinstance(x, Tensor):
         return x
-    parts = [part.mT.flatten(1) for part in x.parts]
-    return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+    return joined([part.mT.flatten(1) for part in x.parts], 1)
 
 
 def parts_of(x: Features | Tensor, shapes: Shapes) -> list[Tensor]:
@@ -99,3 +98,8 @@ def parts_of(x: Features | Tensor, shapes: Shapes) -> list[Tensor]:
 def split(x: Tensor, sizes: list[int], axis: int) -> Sequence[Tensor]:
     """The derivative of torch's is a copy, even of a single piece."""
     return x.split(sizes, axis) if len(sizes) > 1 else [x]
+
+
+def joined(parts: list[Tensor], axis: int) -> Tensor:
+    """torch's would copy a single part too."""
+    return torch.cat(parts, axis) if len(parts) > 1 else parts[0]

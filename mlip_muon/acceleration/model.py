@@ -75,8 +75,8 @@ def _own_class(model: nn.Module) -> Any:
 
 def _cpu_dtype(model: nn.Module) -> torch.dtype | None:
     """Of its largest layers: a float32 model may have its shifts and its basis in float64."""
-    last = max(model.parameters(), key=torch.numel)
-    return last.dtype if last.is_cpu and last.dtype in TYPES else None
+    largest = max(model.parameters(), key=torch.numel)
+    return largest.dtype if largest.is_cpu and largest.dtype in TYPES else None
 
 
 def _twin(model: nn.Module, stand_ins: StandIns, call: dict[str, Any]) -> nn.Module | None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlip_muon.acceleration.features import Features, Shapes, merged, parts_of, split
+from mlip_muon.acceleration.features import Features, Shapes, joined, merged, parts_of, split
 from mlip_muon.acceleration.graph import Tiles, tiles_of
 from mlip_muon.acceleration.layer import Layer, drawn, require, require_same
 
@@ -129,16 +129,12 @@ class Gate(Layer):
         outputs = _activated(module.act_scalars, [runs[k] for k in self.scalars])
         if self.gated:
             gated = [runs[k] for k in self.gated]
-            gates = _joined(_activated(module.act_gates, [runs[k] for k in self.gates]))
+            gates = joined(_activated(module.act_gates, [runs[k] for k in self.gates]), 2)
             outputs += map(torch.mul, gated, split(gates, [x.shape[2] for x in gated], 2))
         return Features(outputs)
 
 
-def _joined(parts: list[Tensor]) -> Tensor:
-    return torch.cat(parts, 2) if len(parts) > 1 else parts[0]
-
-
 def _activated(activation: Any, parts: list[Tensor]) -> list[Tensor]:
     """e3nn's own forward narrows, whose derivative fills a tensor with zeros for each irrep."""
-    pieces = split(_joined(parts), [count for count, _ in activation.irreps_in], 2)
+    pieces = split(joined(parts, 2), [count for count, _ in activation.irreps_in], 2)
     return [x if act is None else act(x) for x, act in zip(pieces, activation.acts, strict=True)]

@@ -11,7 +11,7 @@ from mlip_muon.acceleration.harmonics import Harmonics
 from mlip_muon.acceleration.layer import is_a
 from mlip_muon.acceleration.nodes import Gate, Linear, SelfConnection
 from mlip_muon.acceleration.products import Contraction
-from mlip_muon.acceleration.stand_ins import StandIns
+from mlip_muon.acceleration.stand_ins import StandIns, unhooked
 
 Call = Mapping[str, Any]  # the arguments of the model's `forward`, by name
 
@@ -103,15 +103,16 @@ def _sevennet_layer(stand_ins: StandIns, layer: Any) -> Callable[[Any], Any] | N
     if not is_a(layer, "sevenn", "IrrepsConvolution") or layer.is_parallel:
         stand_ins.left[layer] = "it is fused already, or made for several processes"
         return None
-    convolve = stand_ins.convolution(stand_ins.twin(layer).convolution, layer.weight_nn)
+    convolve = stand_ins.convolution(unhooked(layer).convolution, layer.weight_nn)
+    if convolve is None:
+        return None
 
     def forward(data: Any) -> Any:
-        assert convolve
         inputs = (data[key] for key in (layer.key_x, layer.key_filter, layer.key_weight_input))
         data[layer.key_x] = convolve(*inputs, *data[layer.key_edge_idx]) / layer.denominator
         return data
 
-    return convolve and forward
+    return forward
 
 
 # In these, features only go from layer to layer, and the radial network sees the edge alone.

@@ -61,7 +61,7 @@ def _read(cls: type[Layer], module: nn.Module, dtype: torch.dtype) -> Layer | st
 _READINGS: WeakKeyDictionary[nn.Module, _Reading] = WeakKeyDictionary()
 
 
-def _unhooked(module: nn.Module) -> nn.Module:
+def unhooked(module: nn.Module) -> Any:
     hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks
     if any(hooks) or "forward" in vars(module):
         raise Hooked
@@ -88,10 +88,10 @@ class StandIns:
         self._tiles: dict[int, tuple[Tiles, Tensor]] = {}
 
     def twin(self, module: nn.Module, **children: Callable[..., Any]) -> Any:
-        return layer.twin(_unhooked(module), **children)
+        return layer.twin(unhooked(module), **children)
 
     def read(self, cls: type[L], module: nn.Module) -> L | None:
-        reading = _READINGS.get(_unhooked(module))
+        reading = _READINGS.get(unhooked(module))
         if not (reading and reading.holds(module, self.dtype)):
             if self.is_traced:  # its tensors have no values to read
                 return None
@@ -123,7 +123,7 @@ class StandIns:
         self, product: nn.Module, network: nn.Module, may_pair: bool = True
     ) -> Callable[..., Features] | None:
         """`(features, harmonics, the network's input, receivers, senders, factor)` -> features."""
-        found, network = self.read(Convolution, product), _unhooked(network)
+        found, network = self.read(Convolution, product), unhooked(network)
         if found is None:
             return None
 
