@@ -67,7 +67,7 @@ def nequip(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", nargs="?", help="By default, generated Cu₃Au cells.")
-    parser.add_argument("--batch-size", type=int, default=TrainConfig.batch_size)
+    parser.add_argument("--batch-size", type=int, default=4)
     parser.add_argument(
         "--modes", nargs="+", choices=["eager", "compiled"], default=["eager", "compiled"]
     )
@@ -78,7 +78,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     options = set_up(parser)
     architecture = ModelConfig(layers=options.layers, width=options.width)
-    count, config = BATCHES * options.batch_size, TrainConfig(model=architecture)
+    count, config = BATCHES * options.batch_size, TrainConfig(model=architecture, epochs=1)
     frames = (
         ase.io.read(options.data, f":{count}")
         if options.data

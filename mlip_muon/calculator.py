@@ -1,6 +1,7 @@
 """A trained potential as an ASE calculator."""
 
 import copy
+import logging
 import warnings
 from collections.abc import Sequence
 from os import PathLike
@@ -13,7 +14,7 @@ from ase import Atoms
 from ase.calculators.calculator import Calculator, all_changes
 from torch import Tensor
 
-from mlip_muon.compiler import require_compiler
+from mlip_muon.compiler import repays_on, require_compiler
 from mlip_muon.data.dataset import check_elements
 from mlip_muon.data.graph import Graph
 from mlip_muon.data.neighbours import stress_volume
@@ -30,6 +31,10 @@ from mlip_muon.sensitivity.error_bars import ErrorBars
 
 __all__ = ["PotentialCalculator", "TooUncertain"]
 
+COMPILE_AFTER = 20_000  # calculations, whose fixed costs add up to about the time of compiling
+
+logger = logging.getLogger("mlip_muon")
+
 
 class TooUncertain(RuntimeError):
     """A structure's error bars have passed the calculator's limit."""
@@ -45,7 +50,8 @@ class PotentialCalculator(Calculator):
             hold code: load them from a source that you trust.
         device: "cpu", "cuda", "cuda:N" or "auto". By default the CPU, or an exported file's own.
         dtype: "float32" or "float64". By default the model's own.
-        compile: Compile the model at the first call. It needs a C++ compiler.
+        compile: Compile the model at the first call. It needs a C++ compiler. By default, a CPU
+            compiles once the run has been long enough to repay that.
         skin: The neighbour list's margin, in Å.
         error_bars: Their file. By default, the one that `train` put beside the model's.
         error_limit: Raise `TooUncertain` once an atom's error bar passes this, in eV/Å. "auto" is
@@ -61,7 +67,7 @@ class PotentialCalculator(Calculator):
         model: Potential | str | PathLike[str],
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
-        compile: bool = False,
+        compile: bool | None = None,
         skin: float = 0.5,
         error_bars: str | PathLike[str] | None = None,
         error_limit: float | Literal["auto"] | None = None,
@@ -109,7 +115,7 @@ class PotentialCalculator(Calculator):
             self.device = choose_device(str(device or "cpu"))
             self.dtype = getattr(torch, dtype) if dtype else model.dtype
             model.to(self.device, self.dtype).eval().requires_grad_(False).fuse()
-            self._function = _as_function(model, compile)
+            self._function = _as_function(model, bool(compile))
         self._arguments["model"], self.neighbours = model, SkinList(cutoff, skin)
         self._guessed = sorted(set(self.elements) - set(isolated))  # as isolated atoms
         self._calculations, self._has_warned = 0, False
@@ -120,10 +126,22 @@ class PotentialCalculator(Calculator):
             self._loaded_bars().limit if isinstance(error_limit, str) else error_limit
         )
 
+    @property
+    def model(self) -> Potential | None:
+        """Its own copy. An exported file has none."""
+        model = self._arguments["model"]
+        return model if isinstance(model, Potential) else None
+
+    def _compile_if_long(self) -> None:
+        is_due = self._calculations == COMPILE_AFTER and self._arguments["compile"] is None
+        if is_due and self.model is not None and repays_on(self.device):
+            logger.info("Compiling the potential, since this run is long.")
+            self._function = _as_function(self.model, True)
+
     def _loaded_bars(self) -> ErrorBars:
         if self._bars is None:
-            model, path = self._arguments["model"], self._arguments["error_bars"]
-            if not isinstance(model, Potential):
+            model, path = self.model, self._arguments["error_bars"]
+            if model is None:
                 raise InputError("an exported model has no error bars. Load the model.safetensors.")
             if path is None:
                 raise InputError("the model has no error bars. Give their file as error_bars.")
@@ -178,6 +196,7 @@ class PotentialCalculator(Calculator):
             torch.from_numpy(vectors).to(self.dtype),
             torch.tensor([volume], dtype=torch.float64),
         )
+        self._compile_if_long()
         outputs = self._function(*(x.to(self.device) for x in inputs))
         energy, forces, stress, energies = (x.double().cpu().numpy() for x in outputs)
         if not np.isfinite(forces).all():

@@ -69,6 +69,15 @@ def require_torch(version: str, feature: str, otherwise: str) -> None:
         )
 
 
+def repays_on(device: torch.device) -> bool:
+    """Whether a long run compiles unasked. What that gains is known for CPUs alone."""
+    try:
+        require_compiler(device)
+    except InputError:
+        return False
+    return device.type == "cpu"
+
+
 def require_compiler(device: torch.device) -> None:
     require_torch("2.11", "compiling", "turn the compile option off; to export, choose .pt")
     from torch._inductor.cpp_builder import get_cpp_compiler

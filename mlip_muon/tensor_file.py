@@ -35,6 +35,15 @@ def write_tensors(
     write_atomically(Path(path), safetensors.torch.save(tensors, metadata))
 
 
+def has_key(path: Path, key: str) -> bool:
+    """Whether it is a file of this kind. One that cannot be read is not."""
+    try:
+        with safe_open(path, "pt") as file:
+            return key in (file.metadata() or {})
+    except (SafetensorError, OSError):
+        return False
+
+
 @contextmanager
 def read_tensors(
     path: str | PathLike[str], key: str, newest: int, what: str

@@ -30,6 +30,7 @@ LONG = (
     "tests/nn/",
     "tests/acceleration/",
     "tests/gpu/",
+    "tests/distillation/",
 )
 
 

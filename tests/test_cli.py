@@ -67,7 +67,7 @@ def test_yaml_as_people_type_it(tmp_path, encoding):
         ("", "model:\n  cutof: 3", "Did you mean model.cutoff?"),
         ("", "lr: 0.1\nlr: 0.2", "line 2: lr is given twice"),
         ("", "lr: 0,1", "lr"),
-        ("", "epochs:", "epochs has no value"),
+        ("", "seed:", "seed has no value"),
         ("", "- lr", "option: value"),
         ("", "model:\n\twidth: 3", "not valid YAML"),
         ("", "lr: !!python/name:os.getcwd", "not valid YAML"),

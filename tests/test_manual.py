@@ -78,7 +78,8 @@ def test_links_lead_somewhere():
 
 def test_configurations_are_valid(tmp_path):
     (tmp_path / "a.yaml").write_text(*blocks(ROOT / "docs/training.md", "yaml"))
-    for path in tmp_path / "a.yaml", *ROOT.glob("models/*.yaml"):
+    assert read_file(tmp_path / "a.yaml", TrainConfig)["minutes"] > 1
+    for path in ROOT.glob("models/*.yaml"):
         assert read_file(path, TrainConfig)["epochs"] > 1
 
 

@@ -92,7 +92,9 @@ class OurTrainer:
         model = self.objective.model
         model.load_state_dict(self._network(job.seed).state_dict())
         optimizer = optimizers.build(model, job.optimizer, job.lr, job.momentum, job.clip)
-        return Trainer(self.objective, optimizer, self.frames, self.kept, TrainConfig(), self.team)
+        return Trainer(
+            self.objective, optimizer, self.frames, self.kept, TrainConfig(epochs=1), self.team
+        )
 
     def _batches(self, seed: int) -> Iterator[np.ndarray]:
         for epoch in count():

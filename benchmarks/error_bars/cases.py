@@ -95,6 +95,8 @@ def step_seconds(network: str, name: str, folder: Path) -> float:
     """The process time of an eager training step of four frames, the pipeline's default."""
     dataset = _dataset(folder, name)
     model = untrained(network, dataset, 0)
-    trainer = Trainer(Objective(model), Auto(model), dataset, np.arange(120), TrainConfig(), CPU)
+    trainer = Trainer(
+        Objective(model), Auto(model), dataset, np.arange(120), TrainConfig(epochs=1), CPU
+    )
     times = [time.process_time() for _ in trainer.epoch()]
     return (times[-1] - times[-21]) / 20

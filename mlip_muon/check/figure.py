@@ -7,7 +7,7 @@ from textwrap import fill
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, FigureBase
 from matplotlib.patches import Patch
 
 from mlip_muon.check.report import Report
@@ -19,6 +19,14 @@ from mlip_muon.files import replacing
 def draw(reports: Mapping[str, Report], path: str | PathLike[str] | None = None) -> Figure:
     """Reports of one structure, by the name of each calculator. It is saved if `path` is given."""
     figure = Figure(figsize=(10, 7 + 0.4 * len(reports)), layout="constrained")
+    draw_into(figure, reports)
+    if path is not None:
+        with replacing(Path(path)) as scratch:
+            figure.savefig(scratch, dpi=120)
+    return figure
+
+
+def draw_into(figure: FigureBase, reports: Mapping[str, Report]) -> None:
     (static, vibrations), (energy, temperature) = figure.subplots(2, 2)
     found = list(reports.values())
     is_crystal = found[0].lattice is not None
@@ -35,10 +43,6 @@ def draw(reports: Mapping[str, Report], path: str | PathLike[str] | None = None)
     captions = [_caption(name, report) for name, report in reports.items()]
     for text in figure.legend(keys, captions, loc="outside upper left", frameon=False).get_texts():
         text.set_parse_math(False)  # a file's name may hold $
-    if path is not None:
-        with replacing(Path(path)) as scratch:
-            figure.savefig(scratch, dpi=120)
-    return figure
 
 
 def _caption(name: str, report: Report) -> str:

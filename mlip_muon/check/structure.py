@@ -33,7 +33,7 @@ def _prepared(given: Atoms, where: str, notes: list[str]) -> tuple[Atoms, list[s
         atoms.set_constraint()
     atoms.set_array("momenta", None)
     with located(where):
-        _check_sites(atoms)
+        check_sites(atoms)
         count, dimensions, positions = pieces(atoms)
         if dimensions == 3:
             atoms = standardized(atoms)[0]
@@ -59,7 +59,7 @@ def _prepared(given: Atoms, where: str, notes: list[str]) -> tuple[Atoms, list[s
     return atoms, notes
 
 
-def _check_sites(atoms: Atoms) -> None:
+def check_sites(atoms: Atoms) -> None:
     if not len(atoms):
         raise InputError("it has no atoms. Give a crystal or a molecule.")
     if len(atoms) > MOST_ATOMS:

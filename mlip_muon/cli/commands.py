@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import sys
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -15,10 +16,12 @@ from mlip_muon.tables import table
 
 # torch has no class for it on a CPU.
 OUT_OF_MEMORY = re.compile("can't allocate memory|out of memory|bad_alloc")
+LENGTHS = ("minutes", "epochs")
 
 
 def _train(parser: Parser, words: Sequence[str]) -> None:
     """Train a potential on labelled structures."""
+    started = time.monotonic()  # the imports take seconds
     from mlip_muon.training import TrainConfig, train
 
     parser.add_argument("data", nargs="+", help="Files that ASE can read.")
@@ -26,13 +29,26 @@ def _train(parser: Parser, words: Sequence[str]) -> None:
     parser.add_argument("--config", help="A YAML file of the options below. Flags override it.")
     parser.add_argument("--resume", action="store_true", help="Continue the run in --out.")
     parser.add_argument("--overwrite", action="store_true", help="Replace the run in --out.")
+    parser.add_argument(
+        "--extend",
+        action="store_true",
+        help="Go on from the finished run in --out, with more time or more frames.",
+    )
     add_options(parser, TrainConfig)
     flags = parser.read(words)
-    stored = Path(flags.out, "config.yaml")
-    from_file = read_file(stored, TrainConfig) if flags.resume and stored.is_file() else {}
-    from_file |= read_file(Path(flags.config), TrainConfig) if flags.config else {}
-    config = build(TrainConfig, flags, from_file)
-    train(flags.data, flags.out, config, resume=flags.resume, overwrite=flags.overwrite)
+    stored, options = Path(flags.out, "config.yaml"), {}
+    if (flags.resume or flags.extend) and stored.is_file():
+        options = read_file(stored, TrainConfig)
+    if flags.extend:
+        anew = ["epochs", "compile", "averaging", *["lr"] * (options.get("optimizer") == "auto")]
+        options = {k: x for k, x in options.items() if k not in anew}
+    from_file = read_file(Path(flags.config), TrainConfig) if flags.config else {}
+    for given in from_file, flags:  # a length in either form overrides an earlier one in the other
+        if any(given.get(name) is not None for name in LENGTHS):
+            options = {k: x for k, x in options.items() if k not in LENGTHS}
+        options |= from_file if given is from_file else {}
+    how = {name: flags[name] for name in ("resume", "overwrite", "extend")}
+    train(flags.data, flags.out, build(TrainConfig, flags, options), started=started, **how)
 
 
 def _evaluate(parser: Parser, words: Sequence[str]) -> None:
@@ -109,6 +125,28 @@ def _check(parser: Parser, words: Sequence[str]) -> int:
     print(as_text(report))
     draw({flags.model: report}, flags.plot)
     print(f"Wrote {flags.plot}.")
+    return 1 if report.problems else 0
+
+
+def _distill(parser: Parser, words: Sequence[str]) -> int:
+    """Train a fast potential on the labels of a slow one."""
+    started = time.monotonic()
+    from mlip_muon.distillation import DistillConfig, distill
+    from mlip_muon.distillation.directory import Directory
+
+    parser.add_argument("structures", nargs="*", help="Files that ASE can read, in Å.")
+    parser.add_argument("--teacher", help="PACKAGE:NAME, PACKAGE:FILE or a model.safetensors.")
+    parser.add_argument("--data", nargs="+", help="Labelled frames to fine-tune the teacher on.")
+    parser.add_argument("--out", required=True, help="The directory of the run.")
+    parser.add_argument("--resume", action="store_true", help="Continue the run in --out.")
+    add_options(parser, DistillConfig)
+    flags = parser.read(words)
+    stored = (Directory(Path(flags.out)).inspect(flags.resume) or {}).get("options", {})
+    if not (teacher := flags.teacher or stored.get("teacher")):
+        raise InputError("no teacher is named. Give one, such as --teacher sevennet:7net-0.")
+    config, how = build(DistillConfig, flags, stored), {"resume": flags.resume, "started": started}
+    report = distill(flags.structures, teacher, flags.out, config, data=flags.data, **how)
+    print(f"\n{report.as_text()}\nWrote model.safetensors and report.png into {flags.out}.")
     return 1 if report.problems else 0
 
 
@@ -226,6 +264,7 @@ COMMANDS: dict[str, Callable[[Parser, Sequence[str]], int | None]] = {
     "train": _train,
     "evaluate": _evaluate,
     "check": _check,
+    "distill": _distill,
     "inspect": _inspect,
     "select": _select,
     "refresh": _refresh,

@@ -49,10 +49,11 @@ def add_options(parser: Parser, cls: Any, without: Collection[str] = ()) -> None
     The values stay text, and None if they are not given, so that they do not hide a file's.
     """
     typed = _parser_of(cls)
+    switches = [x.name for x in fields(cls) if x.type in (bool, bool | None)]
     texts = {action.dest: action.help for action in typed._actions}
     for name, default in typed.get_defaults().items():
         how: dict[str, Any] = {"metavar": "X", "nargs": "+" if isinstance(default, list) else None}
-        if isinstance(default, bool):
+        if name in switches:
             how = {"action": jsonargparse.ActionYesNo(no_prefix="no-"), "default": None}
         if name not in without:
             usual = "" if default in (None, [], {}, False) else f" Default: {default}."
@@ -114,5 +115,7 @@ def build(cls: Any, flags: Any, from_file: dict[str, Any] | None = None) -> Any:
         elif isinstance(given, str) and not isinstance(default, dict):  # whose class reads the text
             given = parser.parse_args([f"--{name}={given}"])[name]
         values[name] = given
-    groups = {x.name: x.type for x in fields(cls) if is_dataclass(x.type)}
-    return cls(**{k: groups[k](**x) if k in groups else x for k, x in values.as_dict().items()})  # type: ignore[operator]
+        if "." in name and flags.get(name) is None and name not in (from_file or {}):
+            del values[name]  # a group tells what it was given from its defaults
+    groups: dict[str, Any] = {x.name: x.type for x in fields(cls) if is_dataclass(x.type)}
+    return cls(**{k: groups[k](**x) if k in groups else x for k, x in values.as_dict().items()})

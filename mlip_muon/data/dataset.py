@@ -79,6 +79,7 @@ class Dataset:
     Attributes:
         composition: [frames, atomic numbers]: how many atoms of each.
         weights: [frames, 3]: those of the energy, the forces and the stress; 0 without the label.
+        checksums: [frames]: of each one's atoms and cell, whatever its labels.
         origins, places: Each frame's file, and that with its number.
         assumed: The files whose forces are in eV/Å only since nothing says otherwise.
     """
@@ -105,14 +106,14 @@ class Dataset:
         self.origins: list[str] = []
         self.places: list[str] = []
         self.assumed: set[str] = set()
-        self.sketches = np.empty(0, SKETCH)
+        self.sketches, self.checksums = np.empty(0, SKETCH), np.empty(0, np.int64)
         self._head: str | None = None
         self.extend(sources, elements)
 
     def extend(self, sources: Sources, elements: Sequence[int] | None = None) -> None:
         """Read more frames, as the first were read."""
         records, compositions, weights = [], [], []
-        sketches, sketcher = bytearray(), Sketcher(self.cutoff)
+        sketches, checksums, sketcher = bytearray(), bytearray(), Sketcher(self.cutoff)
         self._file.seek(0, os.SEEK_END)
         for frame in read_frames(sources, self._config, self._doubt):
             with located(frame.where):
@@ -124,6 +125,8 @@ class Dataset:
                 record, sketch = self._store(frame, sketcher)
             records.append(record)
             sketches += np.array(sketch, SKETCH).tobytes()
+            geometry = frame.atoms.numbers, frame.atoms.positions, frame.atoms.cell.array
+            checksums += hashlib.sha256(b"".join(x.tobytes() for x in geometry)).digest()[:8]
             self.origins.append(frame.origin)
             self.places.append(frame.where)
             if "forces" in frame.labels and "forces" not in frame.named:
@@ -142,6 +145,7 @@ class Dataset:
         self.records = np.concatenate([self.records, np.array(records, dtype=_ROW)])
         self.weights = np.concatenate([self.weights, weights])
         self.sketches = np.concatenate([self.sketches, np.frombuffer(sketches, SKETCH)])
+        self.checksums = np.concatenate([self.checksums, np.frombuffer(checksums, "<i8")])
 
     def __len__(self) -> int:
         return len(self.records)

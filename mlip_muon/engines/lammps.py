@@ -2,8 +2,9 @@
 
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,14 @@ import numpy as np
 from ase import Atoms
 from ase.calculators.calculator import Calculator
 from ase.data import atomic_numbers
+from ase.stress import full_3x3_to_voigt_6_stress
 
+from mlip_muon.calculator import PotentialCalculator
+from mlip_muon.engines import divided
 from mlip_muon.errors import InputError
 
 FIX = "mlip_muon"
-TENSOR_ORDER = [0, 1, 2, 0, 0, 1], [0, 1, 2, 1, 2, 2]  # LAMMPS's: xx, yy, zz, xy, xz, yz
+TENSOR_ORDER = [0, 1, 2, 5, 4, 3]  # Voigt's components as LAMMPS's: xx, yy, zz, xy, xz, yz
 # LAMMPS runs fixes in the order of their definition, and ours cannot be put before the user's.
 # These styles do not read the forces before ours are added. Those in capitals are LAMMPS's own.
 MAY_COME_FIRST = re.compile(
@@ -33,24 +37,28 @@ def external_forces(lmp: Any, calculator: Calculator, elements: Sequence[str]) -
     `lmp` is a `lammps.lammps` that has its box, and `elements` has a symbol for each atom type.
     A fix that reads or sets forces, as `setforce` and `shake` do, must be defined inside.
     An error of the calculator's ends the run, and is raised on leaving.
+    On several MPI processes, the calculator must be a `PotentialCalculator`.
     """
     numbers = _checked_numbers(lmp, elements)
     _check_run_style(lmp)
     _check_fixes(lmp)
+    calculate = _on_all_processes(lmp, calculator) or partial(_on_one_process, calculator)
     failures: list[BaseException] = []
 
     def callback(_: Any, step: int, count: int, tags: Any, positions: Any, forces: Any) -> None:
+        if not count:  # LAMMPS gives no arrays, and the others still wait for this process
+            tags, positions, forces = np.empty(0), np.empty((0, 3)), np.empty((0, 3))
         forces[:] = 0
         if failures:
             return
         try:
             _check_run_style(lmp)  # it may be set inside, and a run's set-up still comes here
             order = np.argsort(np.ravel(tags))  # LAMMPS sorts its atoms anew as they move
-            types = lmp.numpy.extract_atom("type")[:count]
-            atoms = Atoms(numbers[types[order] - 1], positions[order], **_box(lmp))
-            forces[order] = calculator.get_forces(atoms)
-            lmp.fix_external_set_energy_global(FIX, calculator.get_potential_energy(atoms))
-            lmp.fix_external_set_virial_global(FIX, _virial(calculator, atoms)[TENSOR_ORDER])
+            types = lmp.numpy.extract_atom("type")[order] if count else order
+            found = calculate(Atoms(numbers[types - 1], positions[order], **_box(lmp)))
+            forces[order] = found.forces
+            lmp.fix_external_set_energy_global(FIX, found.energy)
+            lmp.fix_external_set_virial_global(FIX, found.virial[TENSOR_ORDER])
         except BaseException as error:  # ctypes would swallow it, and LAMMPS would run on
             failures.append(error)
             lmp.force_timeout()
@@ -70,8 +78,6 @@ def external_forces(lmp: Any, calculator: Calculator, elements: Sequence[str]) -
 def _checked_numbers(lmp: Any, elements: Sequence[str]) -> np.ndarray:
     if (units := lmp.extract_global("units")) != "metal":
         raise InputError(f"LAMMPS has `units {units}`. Use `units metal`, which are eV and Å.")
-    if lmp.extract_setting("world_size") > 1:
-        raise InputError("the potential needs all atoms in one process. Start without mpirun.")
     types = lmp.extract_setting("ntypes")
     if len(elements) != types or not set(elements) <= atomic_numbers.keys():
         raise InputError(
@@ -93,7 +99,10 @@ def _check_fixes(lmp: Any) -> None:
     with tempfile.TemporaryDirectory() as folder:  # the library gives no fix's style
         path = Path(folder, "fixes")
         lmp.command(f'info fixes out overwrite "{path}"')
-        styles = re.findall(r"style = ([^\s,]+)", path.read_text())
+        text = path.read_text() if lmp.extract_setting("world_rank") == 0 else ""
+    if lmp.extract_setting("world_size") > 1:
+        text = _world(lmp).bcast(text)
+    styles = re.findall(r"style = ([^\s,]+)", text)
     for name, style in zip(lmp.available_ids("fix"), styles, strict=True):
         if not MAY_COME_FIRST.fullmatch(style):
             raise InputError(
@@ -109,9 +118,36 @@ def _box(lmp: Any) -> dict[str, Any]:
     return {"cell": [[x, 0, 0], [xy, y, 0], [xz, yz, z]], "pbc": periodic}
 
 
-def _virial(calculator: Calculator, atoms: Atoms) -> np.ndarray:
-    """[3, 3] in eV."""
+def _world(lmp: Any) -> Any:
+    if (world := lmp.get_mpi_comm()) is None:
+        raise InputError("several processes need mpi4py, built on LAMMPS's own MPI. Install it.")
+    return world
+
+
+def _on_all_processes(
+    lmp: Any, calculator: Calculator
+) -> Callable[[Atoms], divided.Results] | None:
+    """None if there is only one."""
+    if lmp.extract_setting("world_size") == 1:
+        return None
+    if not isinstance(calculator, PotentialCalculator) or calculator.model is None:
+        raise InputError(
+            "only a PotentialCalculator of a model.safetensors can run on several processes. Give "
+            "one, or start without mpirun."
+        )
+    if calculator.error_limit is not None:
+        raise InputError(
+            "error bars need all atoms in one process. Leave error_limit out, or start without "
+            "mpirun."
+        )
+    return partial(divided.calculate, calculator.model, world=_world(lmp))
+
+
+def _on_one_process(calculator: Calculator, atoms: Atoms) -> divided.Results:
     atoms.calc = calculator
+    forces = atoms.get_forces()
     if atoms.pbc.any():
-        return -atoms.get_stress(voigt=False) * atoms.get_volume()
-    return atoms.positions.T @ atoms.get_forces()
+        virial = -atoms.get_stress() * atoms.get_volume()
+    else:
+        virial = full_3x3_to_voigt_6_stress(atoms.positions.T @ forces)
+    return divided.Results(atoms.get_potential_energy(), forces, virial)

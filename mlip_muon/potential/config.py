@@ -1,10 +1,26 @@
 """The architecture of a potential."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields, replace
+from functools import wraps
+from typing import Any
 
 from mlip_muon.errors import check_range
 
 
+def _noting_what_is_given(cls: Any) -> Any:
+    """An option that was given its default value must not pass for one that was left open."""
+    initialize, names = cls.__init__, [field.name for field in fields(cls)]
+
+    @wraps(initialize)
+    def noting(self: Any, *values: Any, **named: Any) -> None:
+        initialize(self, *values, **named)
+        vars(self)["_given"] = dict(zip(names, values, strict=False)) | named
+
+    cls.__init__ = noting
+    return cls
+
+
+@_noting_what_is_given
 @dataclass(frozen=True)
 class ModelConfig:
     """The architecture of a potential.
@@ -26,6 +42,15 @@ class ModelConfig:
     radial_basis: int = 8
     radial_width: int = 32
     radial_depth: int = 2
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The options that were named. A training run may choose the others."""
+        return vars(self).get("_given", asdict(self))  # an unpickled one may have no record
+
+    def over(self, other: "ModelConfig") -> "ModelConfig":
+        """`other`, with the options that this one was given."""
+        return replace(other, **self.given)
 
     def __post_init__(self) -> None:
         limits = {

@@ -100,8 +100,13 @@ class Potential(nn.Module):
         """
         return differentiate(self.atom_energies, graph, self.dtype, self.training)
 
-    def atom_energies(self, graph: Graph) -> Tensor:
-        """[atoms] in eV. Float64, since float32 has steps of 1 meV at 10⁴ eV."""
+    def atom_energies(
+        self, graph: Graph, exchange: Callable[[list[Tensor]], list[Tensor]] | None = None
+    ) -> Tensor:
+        """[atoms] in eV. Float64, since float32 has steps of 1 meV at 10⁴ eV.
+
+        Between two layers, `exchange` may put in the features of atoms that others compute.
+        """
         is_element = graph.numbers.unsqueeze(-1) == self.numbers
         one_hot = is_element.to(self.dtype)
         lengths = graph.vectors.square().sum(-1).sqrt()
@@ -126,7 +131,8 @@ class Potential(nn.Module):
         edges = Edges(graph.pairs, basis, self.harmonics(graph.vectors / lengths.unsqueeze(-1)))
         gain = (1 / torch.where(is_first, self.neighbours, self.neighbours.sqrt())).to(self.dtype)
         features = [(one_hot @ self.embedding.weight).unsqueeze(1)]
-        for layer in self.layers:
+        for k, layer in enumerate(self.layers):
+            features = exchange(features) if exchange and k else features
             features = layer(features, one_hot, edges, gain)
         learned = self.readout.mix(features)[0].flatten().double()
         energies = learned * self.scale + fixed

@@ -9,6 +9,11 @@ from torch import Tensor
 from mlip_muon.errors import InputError
 
 Forces = Callable[[Atoms], Tensor]  # -> [atoms, 3] in eV/Å, with their graph
+Predictor = Callable[[Atoms], tuple[Tensor, Tensor]]  # the energy in eV, and such forces
+
+
+def forces_only(predict: Predictor) -> Forces:
+    return lambda atoms: predict(atoms)[1]
 
 
 def checked_forces(forces: Forces, atoms: Atoms, needs_graph: bool = True) -> Tensor:

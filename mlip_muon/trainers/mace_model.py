@@ -8,25 +8,31 @@ from ase import Atoms
 from torch import Tensor
 
 from mlip_muon.acceleration import accelerated
-from mlip_muon.sensitivity.probes import Forces
+from mlip_muon.sensitivity.probes import Forces, Predictor, forces_only
 from mlip_muon.trainers.frames import Compared
 
 
 def forces_of(model: Any) -> Forces:
     """`forces(atoms)` of a MACE model's first head, which under replay is the foundation's."""
+    return forces_only(predictor_of(model))
+
+
+def predictor_of(model: Any, head: int = 0) -> Predictor:
     from mace import data, tools
 
     table = tools.AtomicNumberTable(model.atomic_numbers.tolist())
 
-    def forces(atoms: Atoms) -> Tensor:
+    def predict(atoms: Atoms) -> tuple[Tensor, Tensor]:
         frame = data.config_from_atoms(atoms)
         with tools.torch_tools.default_dtype(model.r_max.dtype):
             graph = data.AtomicData.from_config(frame, table, model.r_max.item())
         batch = tools.torch_geometric.Batch.from_data_list([graph]).to(model.r_max.device)
+        batch["head"].fill_(head)
         with accelerated(model):
-            return model(batch.to_dict(), training=True)["forces"]
+            found = model(batch.to_dict(), training=True)
+        return found["energy"], found["forces"]
 
-    return forces
+    return predict
 
 
 def shifts_of(model: Any) -> Tensor:

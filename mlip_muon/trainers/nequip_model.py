@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from mlip_muon.acceleration import accelerated
 from mlip_muon.errors import InputError
 from mlip_muon.sensitivity.known_elements import known_elements
-from mlip_muon.sensitivity.probes import Forces
+from mlip_muon.sensitivity.probes import Forces, Predictor, forces_only
 from mlip_muon.trainers.frames import Compared
 from mlip_muon.trainers.keeping import in_mode
 
@@ -22,6 +22,10 @@ def sole_model(model: nn.Module) -> Any:
 
 def forces_of(model: nn.Module) -> Forces:
     """`forces(atoms)` of a NequIP or Allegro model whose type names are chemical symbols."""
+    return forces_only(predictor_of(model))
+
+
+def predictor_of(model: nn.Module) -> Predictor:
     sole = sole_model(model)
     if not known_elements(sole):
         raise InputError(
@@ -31,15 +35,15 @@ def forces_of(model: nn.Module) -> Forces:
     names, metadata = list(sole.type_names), sole.metadata
     transforms = basic_transforms(metadata, float(metadata["r_max"]), names, {x: x for x in names})
 
-    def forces(atoms: Atoms) -> Tensor:
+    def predict(atoms: Atoms) -> tuple[Tensor, Tensor]:
         data = from_ase(atoms.copy())  # without its labels
         for transform in transforms:
             data = transform(data)
         with in_mode(sole, training=True), accelerated(sole):
             data = sole(AtomicDataDict.to_(data, next(sole.parameters()).device))
-        return data[AtomicDataDict.FORCE_KEY]
+        return data[AtomicDataDict.TOTAL_ENERGY_KEY], data[AtomicDataDict.FORCE_KEY]
 
-    return forces
+    return predict
 
 
 def scale_shift_of(model: nn.Module) -> Any:

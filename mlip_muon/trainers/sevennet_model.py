@@ -8,13 +8,17 @@ from torch import Tensor
 
 from mlip_muon.acceleration import accelerated
 from mlip_muon.errors import InputError
-from mlip_muon.sensitivity.probes import Forces
+from mlip_muon.sensitivity.probes import Forces, Predictor, forces_only
 from mlip_muon.trainers.frames import Compared
 from mlip_muon.trainers.keeping import in_mode
 
 
 def forces_of(model: Any) -> Forces:
     """`forces(atoms)` of a SevenNet model."""
+    return forces_only(predictor_of(model))
+
+
+def predictor_of(model: Any) -> Predictor:
     from sevenn.atom_graph_data import AtomGraphData
     from sevenn.train.dataload import unlabeled_atoms_to_graph
 
@@ -24,17 +28,18 @@ def forces_of(model: Any) -> Forces:
             "forces(atoms) that chooses one, for remember."
         )
 
-    def forces(atoms: Atoms) -> Tensor:
+    def predict(atoms: Atoms) -> tuple[Tensor, Tensor]:
         graph = AtomGraphData.from_numpy_dict(unlabeled_atoms_to_graph(atoms, model.cutoff))
         takes_batches = model.is_batch_data
         model.set_is_batch_data(False)
         try:
             with in_mode(model, training=True), accelerated(model):
-                return model(graph.to(next(model.parameters()).device))["inferred_force"]
+                found = model(graph.to(next(model.parameters()).device))
         finally:
             model.set_is_batch_data(takes_batches)
+        return found["inferred_total_energy"], found["inferred_force"]
 
-    return forces
+    return predict
 
 
 def trained_elements(model: Any) -> list[int] | None:

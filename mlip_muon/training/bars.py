@@ -11,7 +11,15 @@ from ase import Atoms
 from mlip_muon.data import Dataset
 from mlip_muon.potential import Potential
 from mlip_muon.potential.bars import new_bars
-from mlip_muon.sensitivity.error_bars import FEWEST_FRAMES, PROBES, ErrorBars
+from mlip_muon.sensitivity.error_bars import (
+    DRAWS,
+    ENOUGH_FRAMES,
+    FEWEST_FRAMES,
+    MOST_FRAMES,
+    PROBES,
+    STRAYS,
+    ErrorBars,
+)
 from mlip_muon.training.config import TrainConfig
 
 CHECKED_FRAMES, CONFIDENCE = 200, 0.9
@@ -48,8 +56,20 @@ def make_bars(
     if not can_calibrate(kept, held):
         logger.warning("No error bars are made: %s", NEEDS)
         return None
-    probes = int(np.clip(config.epochs * len(kept) // 2, 8, PROBES))  # a short run stays short
+    assert config.epochs
+    probes = _probes(config.epochs, len(kept))
     return calibrated_bars(model, dataset, kept, held, probes, config.seed % 2**32)
+
+
+def _probes(epochs: float, kept: int) -> int:
+    return int(np.clip(epochs * kept // 2, 8, PROBES))  # a short run stays short
+
+
+def evaluations(epochs: float, kept: int, held: int) -> float:
+    """The cost of `make_bars` for so many frames, in evaluations of one frame's forces."""
+    probes = _probes(epochs, kept)
+    frames = min(max(held, ENOUGH_FRAMES), MOST_FRAMES, kept + held) + STRAYS
+    return 1.7 * probes + 1.5 * min(probes / 2, kept) + (DRAWS + 3) * frames
 
 
 def can_calibrate(kept: np.ndarray, held: np.ndarray) -> bool:

@@ -10,7 +10,7 @@ from mlip_muon.data.statistics import reference_energies
 from mlip_muon.potential import Potential
 from mlip_muon.tables import table
 from mlip_muon.tensor_file import fingerprint
-from mlip_muon.training.config import TrainConfig
+from mlip_muon.training.config import USUAL, TrainConfig
 from mlip_muon.training.loop import Trainer
 from mlip_muon.training.metrics import Metrics, error_table
 
@@ -25,7 +25,7 @@ def card(
     model: Potential, trainer: Trainer, files: list[str], errors: dict[str, Metrics] | None
 ) -> dict[str, Any]:
     config, dataset = trainer.config, trainer.dataset
-    usual, options = asdict(TrainConfig()), asdict(config)
+    usual, options = asdict(TrainConfig(compile=False)) | USUAL, asdict(config)
     options["validation"] = file_names(config.validation)
     options["init"] = config.init and Path(config.init).name
     origin = {"files": files, "frames": len(trainer.indices), "checksum": dataset.fingerprint}

@@ -12,10 +12,11 @@ import torch
 from mlip_muon.data import Dataset
 from mlip_muon.errors import InputError, check_format
 from mlip_muon.files import write_atomically
-from mlip_muon.training.config import TrainConfig
+from mlip_muon.potential import ModelConfig
+from mlip_muon.training.config import USUAL, TrainConfig
 from mlip_muon.training.migration import upgrade
 
-FORMAT = 6
+FORMAT = 7
 # These may change on resuming. The validation frames themselves are compared.
 FREE = ("compile", "device", "validation", "error_bars", "log")
 
@@ -65,9 +66,19 @@ def _flat(options: dict[str, Any]) -> dict[str, Any]:
 def as_it_began(checkpoint: dict[str, Any], config: TrainConfig) -> TrainConfig:
     """Fill in what the run chose for itself, or had by the defaults of its day."""
     stored = checkpoint["config"]
-    inherited = stored["isolated_atoms"] if config.init else {}
+    inherited = stored["isolated_atoms"] if stored["init"] else {}
+    asked = {k: x for k, x in checkpoint["asked"].items() if getattr(config, k, None) is not None}
+    _check_same(asked, asdict(config))
+    chosen = {k: stored[k] for k in ("epochs", "compile", *USUAL) if getattr(config, k) is None}
+    if checkpoint["asked"].get("extend"):
+        chosen |= {"init": config.init or stored["init"], "lr": config.lr or stored["lr"]}
+    if config.epochs is None or config.size:
+        chosen["model"] = config.model.over(ModelConfig(**stored["model"]))
     return replace(
         config,
+        **chosen,
+        minutes=None,
+        size=None,
         optimizer=config.optimizer or stored["optimizer"],
         batch_edges=config.batch_edges or stored["batch_edges"],
         repulsion=config.repulsion and stored["repulsion"],
@@ -79,11 +90,14 @@ def as_it_began(checkpoint: dict[str, Any], config: TrainConfig) -> TrainConfig:
 
 
 def check_same_options(checkpoint: dict[str, Any], config: TrainConfig) -> None:
-    before, now = _flat(checkpoint["config"]), _flat(asdict(config))
+    _check_same(_flat(checkpoint["config"]), _flat(asdict(config)))
+
+
+def _check_same(before: dict[str, Any], now: dict[str, Any]) -> None:
     if changes := [f"{k} was {v!r} and is {now[k]!r}" for k, v in before.items() if v != now[k]]:
         raise InputError(
-            f"cannot resume with other options: {'; '.join(changes)}. Use the run's own, or start "
-            "a new run from its model with --init."
+            f"cannot resume with other options: {'; '.join(changes)}. Use the run's own. To go on "
+            "from a finished run, give --extend, or start a new one from its model with --init."
         )
 
 
@@ -95,5 +109,6 @@ def check_same_data(checkpoint: dict[str, Any], data: dict[str, Any]) -> None:
         )
         raise InputError(
             f"cannot resume with other data: the run had {before}, and this is {now}. Give the "
-            "same files in the same order, or start a new run from its model with --init."
+            "same files in the same order. To go on from a finished run, give --extend, or start a "
+            "new one from its model with --init."
         )

@@ -18,7 +18,6 @@ from mlip_muon.potential.device import choose_device
 from mlip_muon.training.config import TrainConfig
 from mlip_muon.training.distributed import Team
 from mlip_muon.training.loop import ADAMW_LR, Trainer, make_optimizer
-from mlip_muon.training.objective import Objective
 from mlip_muon.training.plots import Curve, check_plot, plot_comparison
 from mlip_muon.training.prepare import prepare
 from mlip_muon.training.schedule import rate_factor
@@ -27,7 +26,7 @@ RATES = ADAMW_LR / 3, ADAMW_LR, ADAMW_LR * 3
 POINTS, VALIDATION_FRAMES = 8, 64
 # Options of `train` that a comparison sets itself, or has no use for.
 FIXED = {"epochs", "optimizer", "lr", "soap_anneal", "soap_power", "init", "keep", "freeze"}
-FIXED |= {"log", "error_bars"}
+FIXED |= {"log", "error_bars", "minutes"}
 
 logger = logging.getLogger("mlip_muon")
 
@@ -36,15 +35,18 @@ def compare(data: Sources, config: TrainConfig, minutes: float, plot: Path) -> s
     """Train with each optimizer for an equal share of the time, and say how they ended."""
     check_range("minutes", minutes, 0.001, 1e5)
     check_plot(plot)
-    config = replace(config, optimizer="auto")
-    first, held, _ = prepare(data, config, None, Team(choose_device(config.device)))
-    held = held[first.dataset.weights[held, 1] > 0]
+    config = replace(config, optimizer="auto", minutes=None, epochs=1)
+    trainer, held, _ = prepare(data, config, None, Team(choose_device(config.device)))
+    held = held[trainer.dataset.weights[held, 1] > 0]
     if not len(held):
         raise InputError("no validation frame has forces, which are compared. Add some that do.")
-    held, start = held[:: math.ceil(len(held) / VALIDATION_FRAMES)], first.model.state_dict()
+    held, start = held[:: math.ceil(len(held) / VALIDATION_FRAMES)], trainer.model.state_dict()
     start, seconds, curves = copy.deepcopy(start), 60 * minutes / (1 + len(RATES)), {}
     for rate in None, *RATES:
-        trainer = _with_adamw(first, start, rate) if rate else first
+        if rate:
+            trainer.model.load_state_dict(start)
+            config = replace(trainer.config, optimizer="adamw", lr=rate)
+            trainer.restart(make_optimizer(trainer.model, config), config)
         name = f"AdamW at {rate:.2g}" if rate else "Auto"
         curves[name] = _curve(trainer, held, seconds)
         logger.info(
@@ -52,15 +54,6 @@ def compare(data: Sources, config: TrainConfig, minutes: float, plot: Path) -> s
         )
     plot_comparison(curves, plot)
     return sentence(curves, seconds)
-
-
-def _with_adamw(first: Trainer, start: dict[str, torch.Tensor], rate: float) -> Trainer:
-    """It takes over the first one's model, so that a compiled step is shared."""
-    first.model.load_state_dict(start)
-    config, objective = replace(first.config, optimizer="adamw", lr=rate), first.objective
-    assert isinstance(objective, Objective)  # one process wraps it in nothing
-    optimizer = make_optimizer(first.model, config)
-    return Trainer(objective, optimizer, first.dataset, first.indices, config, first.team)
 
 
 def _batches(trainer: Trainer) -> Iterator[np.ndarray]:

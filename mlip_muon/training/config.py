@@ -10,11 +10,21 @@ from mlip_muon.data.config import ReadConfig
 from mlip_muon.errors import InputError, check_choice, check_range
 from mlip_muon.potential.config import ModelConfig
 from mlip_muon.training.isolated import checked_energies
+from mlip_muon.training.networks import SIZES
 
 CHOICES = {
     "optimizer": ("auto", "soap", "muon", "adamw"),
     "dtype": ("float32", "float64"),
     "log": ("tensorboard", "wandb"),
+    "size": tuple(SIZES),
+}
+# What a run of so many `epochs` takes. Any other run chooses these for itself.
+USUAL: dict[str, Any] = {
+    "batch_size": 4,
+    "averaging": 0.99,
+    "validation_fraction": 0.1,
+    "output_scale": 1.0,
+    "energy_weight": 2.0,
 }
 
 
@@ -23,8 +33,11 @@ class TrainConfig(ReadConfig):
     """The options of a training run.
 
     Attributes:
-        epochs: Passes over the training frames. The schedule is fitted to them.
-        batch_size: Frames in a step, over all processes.
+        minutes: The time for the whole run. The network, the batch and the epochs are chosen to
+            suit it. With neither this nor `epochs`, they are chosen from the data alone.
+        size: small, medium or large: a network with a fast simulation, or with a low error.
+        epochs: Passes over the training frames. If they are given, nothing is chosen.
+        batch_size: Frames in a step, over all processes. It is chosen, or 4 with `epochs`.
         batch_edges: The most edges in a step, which bounds its memory. By default, about 2 GB's
             worth on a CPU and 10 GB's on each GPU.
         seed: Of the initial weights, the validation split and the order of the frames.
@@ -35,11 +48,15 @@ class TrainConfig(ReadConfig):
         soap_anneal: How fast SOAP lowers its own rate, where 0 is not at all. By default, SOAP's.
         soap_power: Of SOAP's second moment. With few frames, 0.5 overfits less than its default.
         warmup: The share of the run over which the rate rises. It then falls linearly to zero.
-        averaging: The decay, per step, of the moving average of the weights.
-        energy_weight: Of the error in energy per atom, in 1/eV.
+        averaging: The decay, per step, of the moving average of the weights. It is chosen, or 0.99
+            with `epochs`.
+        output_scale: The size of a new network's energies, beside the data's forces times 1 Å. It
+            is chosen, or 1 with `epochs`.
+        energy_weight: Of the error in energy per atom, in 1/eV. It is chosen, or 2 with `epochs`.
         forces_weight: Of the error in a force, in Å/eV.
         stress_weight: Of the error in stress, in Å³/eV.
-        validation_fraction: The share of the frames that is held out to choose the best model.
+        validation_fraction: The share of the frames that is held out to choose the best model. It
+            is chosen, or 0.1 with `epochs`.
         validation: Files whose frames choose the best model, so that none is held out.
         repulsion: Let atoms that are far too close repel as nuclei do. For a new model.
         isolated_atoms: The energy of each element's isolated atom in eV, as H=-13.6,O=-2041.8.
@@ -48,14 +65,17 @@ class TrainConfig(ReadConfig):
         freeze: Regular expressions for the names of parameters that are not trained.
         error_bars: At the end, store calibrated error bars beside the model.
         log: Also record the run in tensorboard or wandb.
-        compile: Compile the training step. It needs a C++ compiler and takes minutes once.
+        compile: Compile the training step. It needs a C++ compiler and takes minutes once. By
+            default, a run on a CPU compiles if it is long enough to repay that.
         device: cpu, cuda, cuda:N, or auto for a GPU if there is one.
         dtype: float32 or float64.
-        model: The architecture.
+        model: The architecture. What is given here is never chosen.
     """
 
-    epochs: int = 24
-    batch_size: int = 4
+    minutes: float | None = None
+    size: str | None = None
+    epochs: float | None = None
+    batch_size: int | None = None
     batch_edges: int | None = None
     seed: int = 0
     optimizer: str | None = None
@@ -64,11 +84,12 @@ class TrainConfig(ReadConfig):
     soap_anneal: float | None = None
     soap_power: float | None = None
     warmup: float = 0.05
-    averaging: float = 0.99
-    energy_weight: float = 2.0
+    averaging: float | None = None
+    output_scale: float | None = None
+    energy_weight: float | None = None
     forces_weight: float = 1.0
     stress_weight: float = 1.0
-    validation_fraction: float = 0.1
+    validation_fraction: float | None = None
     validation: list[str] = field(default_factory=list)
     repulsion: bool = True
     isolated_atoms: dict[str, float] = field(default_factory=dict)
@@ -77,7 +98,7 @@ class TrainConfig(ReadConfig):
     freeze: list[str] = field(default_factory=list)
     error_bars: bool = True
     log: str | None = None
-    compile: bool = False
+    compile: bool | None = None
     device: str = "auto"
     dtype: str = "float32"
     model: ModelConfig = field(default_factory=ModelConfig)
@@ -91,7 +112,16 @@ class TrainConfig(ReadConfig):
         for name, choices in CHOICES.items():
             if name == "dtype" or getattr(self, name) is not None:
                 object.__setattr__(self, name, check_choice(name, getattr(self, name), choices))
+        if self.epochs is not None:
+            if self.minutes is not None:
+                raise InputError("minutes and epochs both set the run's length. Give one of them.")
+            if self.epochs % 1 == 0:
+                object.__setattr__(self, "epochs", int(self.epochs))
+            for name, value in USUAL.items():
+                if getattr(self, name) is None:
+                    object.__setattr__(self, name, value)
         limits = {
+            "minutes": (0.001, 1e6),
             "epochs": (1, 1e7),
             "batch_size": (1, 1e6),
             "batch_edges": (1, 1e10),
@@ -102,6 +132,7 @@ class TrainConfig(ReadConfig):
             "soap_power": (0.01, 1),
             "warmup": (0, 0.9),
             "averaging": (0, 0.999999),
+            "output_scale": (1e-3, 1e3),
             "energy_weight": (0, 1e9),
             "forces_weight": (0, 1e9),
             "stress_weight": (0, 1e9),
@@ -116,6 +147,8 @@ class TrainConfig(ReadConfig):
             raise InputError(
                 "keep is for fine-tuning with auto. Give --init MODEL, and no other --optimizer."
             )
+        if self.size and self.init:
+            raise InputError("fine-tuning keeps the starting model's network. Leave size out.")
         if self.soap_options and self.optimizer not in ("soap", None):
             raise InputError(
                 f"soap_{min(self.soap_options)} does not apply to {self.optimizer}. Remove it, or "
@@ -139,4 +172,5 @@ class TrainConfig(ReadConfig):
 
     @property
     def loss_weights(self) -> tuple[float, float, float]:
-        return self.energy_weight, self.forces_weight, self.stress_weight
+        energy = USUAL["energy_weight"] if self.energy_weight is None else self.energy_weight
+        return energy, self.forces_weight, self.stress_weight

@@ -2,8 +2,10 @@
 
 import json
 import math
+import shutil
 from contextlib import suppress
 from dataclasses import asdict
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -55,9 +57,26 @@ class RunDirectory:
         if not (overwrite or resume) and (found := found + ["config.yaml"] * self.config.exists()):
             raise InputError(
                 f"{self.path} already holds a run ({', '.join(found)}). Give --resume to continue "
-                "it, --overwrite to replace it, or another --out."
+                "it, --extend to go on from its end, --overwrite to replace it, or another --out."
             )
         return None
+
+    def finished(self) -> dict[str, Any]:
+        """The checkpoint of the run to go on from. It locks the directory."""
+        if not (self.checkpoint.is_file() and self.model.is_file()):
+            raise InputError(f"{self.path} holds no run to extend. Give --out a finished run.")
+        self.lock()
+        return load_checkpoint(self.checkpoint)
+
+    def archive(self) -> Path:
+        """Copy the run's files into a new folder inside it, and return the model's copy."""
+        folder = next(x for k in count(1) if not (x := self.path / f"earlier-{k}").exists())
+        scratch = self.path / ".partial-earlier"
+        scratch.mkdir(exist_ok=True)
+        for path in self.config, *self._results():
+            if path.exists():
+                shutil.copy2(path, scratch)
+        return scratch.rename(folder) / self.model.name
 
     def lock(self) -> None:
         """Keep other runs out until `release`. The system frees the lock of a killed process."""

@@ -42,7 +42,7 @@ def make_optimizer(
     if name == "auto":
         options |= {"pretrained": True} if config.init else {}
         return Auto(model, keep=keep, compile=config.compile or None, **options)
-    return CLASSES[name](model, compile=config.compile, **options)
+    return CLASSES[name](model, compile=bool(config.compile), **options)
 
 
 @dataclass
@@ -64,31 +64,39 @@ class Trainer:
         config: TrainConfig,
         team: Team,
     ) -> None:
-        self.model, self.optimizer = objective.model.train(), optimizer
-        self.dataset, self.indices, self.config, self.team = dataset, indices, config, team
+        self.model, self.objective = objective.model.train(), team.wrap(objective)
+        self.dataset, self.indices, self.team = dataset, indices, team
+        self._weights: list[Tensor] = list(self.model.parameters())
+        self.restart(optimizer, config)
+
+    def restart(self, optimizer: torch.optim.Optimizer, config: TrainConfig) -> None:
+        """Begin a run from the model's weights as they are. A compiled step is kept."""
+        assert config.epochs and config.batch_size and config.averaging is not None  # all is chosen
+        self.optimizer, self.config = optimizer, config
+        self.epochs, self.batch_size = config.epochs, config.batch_size
+        self.averaging = config.averaging
         self.averaged = copy.deepcopy(self.model).eval().requires_grad_(False)
-        self.objective = team.wrap(objective)
         self.peaks = [group["lr"] for group in optimizer.param_groups]
         self.position = Position()
         # This epoch's sum of the loss, and its steps that were skipped. They stay on the device.
-        self.tally = torch.zeros(2, dtype=torch.float64, device=team.device)
-        self._weights: list[Tensor] = list(self.model.parameters())
+        self.tally = torch.zeros(2, dtype=torch.float64, device=self.team.device)
         self._average: list[Tensor] = list(self.averaged.parameters())
 
     def epoch(self) -> Iterator[float]:
         """Take the rest of this epoch's steps, and yield the run's progress after each."""
-        at, config = self.position, self.config
-        batches = self.batches(at.epoch)
-        for batch in batches[at.batch :]:
-            progress = (at.epoch + (at.batch + 0.5) / len(batches)) / config.epochs
-            self.set_rate(rate_factor(progress, config.warmup))
+        at, batches = self.position, self.batches(self.position.epoch)
+        share = min(self.epochs - at.epoch, 1)  # the last epoch may be a part of one
+        taken = batches[: max(round(share * len(batches)), 1)]
+        for batch in taken[at.batch :]:
+            progress = (at.epoch + share * (at.batch + 0.5) / len(taken)) / self.epochs
+            self.set_rate(rate_factor(progress, self.config.warmup))
             self.step(batch)
             at.batch, at.step = at.batch + 1, at.step + 1
-            yield (at.epoch + at.batch / len(batches)) / config.epochs
+            yield (at.epoch + share * at.batch / len(taken)) / self.epochs
 
     def batches(self, epoch: int) -> list[np.ndarray]:
         order = np.random.default_rng([self.config.seed, epoch]).permutation(self.indices)
-        return self.dataset.partition(order, self.config.batch_size, self.config.batch_edges)
+        return self.dataset.partition(order, self.batch_size, self.config.batch_edges)
 
     def set_rate(self, factor: float) -> None:
         for group, peak in zip(self.optimizer.param_groups, self.peaks, strict=True):
@@ -114,7 +122,7 @@ class Trainer:
         skipped = self._optimize()
         with torch.no_grad():
             self.tally += torch.stack([torch.where(skipped, 0, value / self.team.size), skipped])
-            decay = averaging_decay(self.position.step, self.config.averaging)
+            decay = averaging_decay(self.position.step, self.averaging)
             torch._foreach_lerp_(self._average, self._weights, 1 - decay)
 
     def _optimize(self) -> Tensor:

@@ -31,6 +31,9 @@ def upgrade(content: dict[str, Any]) -> None:
     if content["format"] < 6:  # what it has trained on is not refused now
         options |= {"forces_sign": "force", "charge": None, "spin": None, "trust_labels": True}
         content["split"] = None
+    if content["format"] < 7:
+        options |= {"minutes": None, "size": None, "output_scale": 1.0}
+        content |= {"asked": {"minutes": None, "size": None}, "frames": None}
 
 
 def add_split(content: dict[str, Any], dataset: Dataset, count: int, config: TrainConfig) -> None:
@@ -44,7 +47,8 @@ def add_split(content: dict[str, Any], dataset: Dataset, count: int, config: Tra
         order = np.random.default_rng(config.seed).permutation(
             usable[~is_isolated(dataset)[usable]]
         )
-        size = min(max(round(len(order) * config.validation_fraction), 1), len(order) - 1)
+        share = content["config"]["validation_fraction"]
+        size = min(max(round(len(order) * share), 1), len(order) - 1)
         held = np.sort((order if takes_all else _dispensable(dataset, order))[:size])
     kept = np.setdiff1d(usable, held)
     content["split"] = torch.from_numpy(kept), torch.from_numpy(held)

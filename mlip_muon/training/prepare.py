@@ -1,5 +1,6 @@
 """Check and build all that a run needs, and write nothing."""
 
+import copy
 import logging
 import math
 import re
@@ -25,10 +26,11 @@ from mlip_muon.potential.limits import Limits
 from mlip_muon.potential.new_elements import with_elements
 from mlip_muon.potential.storage import restored
 from mlip_muon.sensitivity.memory import Memory, remember
-from mlip_muon.training import setup, split
+from mlip_muon.training import choice, setup, split, timing
 from mlip_muon.training.checkpoint import as_it_began, check_same_data, check_same_options, identity
 from mlip_muon.training.config import TrainConfig
 from mlip_muon.training.distributed import Team
+from mlip_muon.training.extension import Earlier, with_multiplier
 from mlip_muon.training.loop import Trainer, make_optimizer
 from mlip_muon.training.migration import add_split
 from mlip_muon.training.objective import Objective
@@ -40,14 +42,25 @@ logger = logging.getLogger("mlip_muon")
 
 
 def prepare(
-    data: Sources, config: TrainConfig, checkpoint: Any, team: Team
+    data: Sources,
+    config: TrainConfig,
+    checkpoint: Any,
+    team: Team,
+    started: float = 0.0,
+    earlier: Earlier | None = None,
 ) -> tuple[Trainer, np.ndarray, Limits | None]:
-    """The trainer, the indices of the validation frames, and the limits of the finished model."""
+    """The trainer, the indices of the validation frames, and the limits of the finished model.
+
+    The options' minutes count from `started`, on the clock of `time.monotonic`.
+    """
     require_logger(config.log)
+    config, model = _resumed(config, checkpoint) if checkpoint else _fresh(config)
     if config.compile:
         require_compiler(team.device)
-    config, model = _resumed(config, checkpoint) if checkpoint else _fresh(config, team)
-    dtype, doubt = getattr(torch, config.dtype), partial(_refuse, config)
+    minutes, is_choosing = config.minutes, config.epochs is None
+    deadline = minutes and started + 60 * minutes
+    data, config = choice.with_cutoff(data, config)
+    dtype, doubt = getattr(torch, config.dtype), partial(refuse, config)
     dataset = Dataset(data, config.model.cutoff, config, None, dtype, doubt=doubt)
     known, count = model.elements if model else (), len(dataset)
     elements = sorted({*known, *split.trained_elements(dataset)})
@@ -64,8 +77,10 @@ def prepare(
             check_consistency(dataset, doubt)
         is_replaced = is_isolated(dataset) & dataset.composition[:, [*config.references]].any(1)
         indices = indices[~is_replaced[indices]]
-        kept, held = _split(dataset, indices, count, config)
+        config = choice.with_validation(config, len(indices))
+        kept, held = _split(dataset, indices, count, config, earlier)
         _check_isolated(dataset, kept, elements, config)
+        config = choice.with_work(config, dataset, kept, team, deadline)
     if team.leads:
         _describe(dataset, kept, held, config)
 
@@ -76,16 +91,37 @@ def prepare(
             logger.info("New to the model: %s.", ", ".join(chemical_symbols[z] for z in new))
     model = (model or setup.new_model(dataset, kept, config, elements)).to(team.device, dtype)
     limits = _limits(model, dataset, kept if config.validation else indices, config, checkpoint)
-    isolated = model.card.get("isolated", [])
+    card = model.card
     if limits and not checkpoint:
         model.withdraw_core(limits)
     model.limits, model.card = None, {}  # they change nothing on training frames, but take time
     model.fuse()
     if config.init and not checkpoint:  # new data often have another zero of energy
-        config = _with_isolated_atoms(config, model, isolated, dataset, kept, team)
+        config = _with_isolated_atoms(config, model, card.get("isolated", []), dataset, kept, team)
         setup.refit_shifts(model, dataset, kept, team, config.references)
+    if earlier:
+        config = with_multiplier(config, model, card, dataset, kept)
     setup.freeze(model, config.freeze)
     keep = _memory(model, known, checkpoint, team) if config.keep else None
+    optimizer = partial(_optimizer, model, config, keep, new)
+    objective = Objective(model, bool(config.compile))
+    trainer = Trainer(objective, optimizer(), dataset, kept, config, team)
+    if minutes and deadline:
+        if config.compile and team.leads:
+            logger.info("Compiling the training step.")
+        start = copy.deepcopy(model.state_dict())
+        config = replace(config, epochs=timing.epochs_within(trainer, held, deadline, minutes))
+        model.load_state_dict(start)
+        with timing.quietly():
+            trainer.restart(optimizer(), config)
+    if is_choosing and team.leads:
+        logger.info("Chose %s.", choice.as_text(config, len(trainer.batches(0))))
+    return trainer, held, limits
+
+
+def _optimizer(
+    model: Potential, config: TrainConfig, keep: Memory | None, new: list[int]
+) -> torch.optim.Optimizer:
     try:
         optimizer = make_optimizer(model, config, keep)
     except ValueError as error:
@@ -95,25 +131,26 @@ def prepare(
         raise InputError(f"{error}{remedy}") from None
     if isinstance(optimizer, Auto):
         optimizer.new_elements = [z in new for z in model.elements]
-    objective = Objective(model, config.compile)
-    return Trainer(objective, optimizer, dataset, kept, config, team), held, limits
+    return optimizer
 
 
-def _refuse(config: TrainConfig, kind: str, message: str) -> None:
+def refuse(config: TrainConfig, kind: str, message: str) -> None:
     """Stop at a doubt, unless the options make it harmless."""
     weights = dict(zip(KINDS, config.loss_weights, strict=True))
     weights |= dict.fromkeys(["torque", "turned", "sign"], config.forces_weight)
-    weights |= {"energies": config.energy_weight, "isolated": not config.isolated_atoms}
+    weights |= {"energies": weights["energy"], "isolated": not config.isolated_atoms}
     if weights.get(kind, True) and not config.trust_labels:
         raise InputError(f"{message} To train on the labels as they are, give --trust-labels.")
 
 
 def _split(
-    dataset: Dataset, indices: np.ndarray, count: int, config: TrainConfig
+    dataset: Dataset, indices: np.ndarray, count: int, config: TrainConfig, earlier: Earlier | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """The frames after the first `count` are those of `validation`."""
+    if earlier:
+        earlier.check_present(dataset)
     if not config.validation:
-        return split.split(dataset, config, indices)
+        return (earlier.split if earlier else split.split)(dataset, config, indices)
     given = count + np.flatnonzero(dataset.weights[count:].any(1))
     return split.checked(dataset, config, indices, split.apart(dataset, indices, given))
 
@@ -197,7 +234,7 @@ def _resumed(config: TrainConfig, checkpoint: Any) -> tuple[TrainConfig, Potenti
     return config, restored(architecture, checkpoint["elements"], checkpoint["trainer"]["model"])
 
 
-def _fresh(config: TrainConfig, team: Team) -> tuple[TrainConfig, Potential | None]:
+def _fresh(config: TrainConfig) -> tuple[TrainConfig, Potential | None]:
     config, model = replace(config, optimizer=config.chosen_optimizer), None
     if config.init:
         model = load_potential(config.init)
@@ -208,7 +245,7 @@ def _fresh(config: TrainConfig, team: Team) -> tuple[TrainConfig, Potential | No
             )
         config = setup.with_architecture(config, model.config)
         config = replace(config, repulsion=model.radii is not None)
-    return replace(config, batch_edges=config.batch_edges or setup.most_edges(config, team)), model
+    return config, model
 
 
 def _describe(dataset: Dataset, kept: np.ndarray, held: np.ndarray, config: TrainConfig) -> None:
@@ -221,6 +258,7 @@ def _describe(dataset: Dataset, kept: np.ndarray, held: np.ndarray, config: Trai
             "%d frames are left out, so that no validation frame is nearly a training frame.",
             is_unused.sum(),
         )
+    assert config.batch_size
     size = len(kept) / len(dataset.partition(kept, config.batch_size, config.batch_edges))
     if size < len(kept) / math.ceil(len(kept) / config.batch_size):
         logger.warning(

@@ -6,6 +6,7 @@ import math
 import signal
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -29,11 +30,13 @@ from mlip_muon.training.checkpoint import (
 from mlip_muon.training.config import TrainConfig
 from mlip_muon.training.directory import RunDirectory
 from mlip_muon.training.distributed import joined
+from mlip_muon.training.extension import Earlier, from_its_model
 from mlip_muon.training.loop import Trainer
 from mlip_muon.training.metrics import Metrics, error_table, predictions
 from mlip_muon.training.misfits import frame_errors, misfits
 from mlip_muon.training.plots import plot_curve, plot_parity
 from mlip_muon.training.prepare import prepare
+from mlip_muon.training.schedule import is_saved
 from mlip_muon.training.signals import Stopped, deferred_signals
 from mlip_muon.training.tracking import Tracker, tracking
 
@@ -52,17 +55,36 @@ def train(
     *,
     resume: bool = False,
     overwrite: bool = False,
+    extend: bool = False,
+    started: float | None = None,
 ) -> Potential:
     """Train on files or `Atoms`, write the run into `out`, and return the best model.
 
     `resume` continues from the checkpoint in `out`, or starts the run if it has not yet saved one.
+    `extend` goes on from the finished run in `out`, on its frames and any new ones.
+    The minutes count from the call, or from `started` on the clock of `time.monotonic`.
     """
+    started = time.monotonic() if started is None else started
     config, directory = config or TrainConfig(), RunDirectory(Path(out))
+    if extend and (resume or overwrite):
+        raise InputError(
+            "--extend cannot go with --resume or --overwrite. To continue an extended run that "
+            "was stopped, give --resume alone."
+        )
     with joined(config.device) as team, ExitStack() as stack:
         stack.callback(directory.release)
-        checkpoint = team.from_leader(lambda: directory.inspect(resume, overwrite))
-        run = Run(*prepare(data, config, checkpoint, team), directory)
+        checkpoint = earlier = None
+        if extend:
+            earlier = team.from_leader(lambda: Earlier.of(directory.finished(), directory.path))
+            config = from_its_model(config, directory.model)
+        else:
+            checkpoint = team.from_leader(lambda: directory.inspect(resume, overwrite))
+        run = Run(*prepare(data, config, checkpoint, team, started, earlier), directory)
         run.files = file_names(data)
+        run.asked = {"minutes": config.minutes, "size": config.size, "extend": extend}
+        if extend:  # its model is about to be replaced
+            init = str(team.from_leader(directory.archive))
+            run.trainer.config = replace(run.trainer.config, init=init)
         if checkpoint:
             run.restore(checkpoint)
         else:
@@ -82,12 +104,13 @@ class Run:
         self.best = copy.deepcopy(trainer.averaged)
         self.keep: Memory | None = getattr(trainer.optimizer, "keep", None)
         self.limits, self.files = limits, list[str]()
+        self.asked: dict[str, Any] = {}  # what the trainer's options were chosen for
         self.history: list[dict[str, Any]] = []
         self.first_loss, self.best_loss = math.nan, math.inf
         self._started = self._saved = time.monotonic()
 
     def fit(self, received: list[int], tracker: Tracker) -> None:
-        trainer, team, epochs = self.trainer, self.team, self.trainer.config.epochs
+        trainer, team, epochs = self.trainer, self.team, self.trainer.epochs
         if trainer.position.step == 0:
             first = trainer.validate(self.held)
             self.first_loss = first["loss"]
@@ -114,7 +137,7 @@ class Run:
                 state, done = f"validation loss {self.history[-1]['val_loss']:.4g}", done + 1
                 bar.set_postfix_str(state, refresh=False)
                 if bar.disable and team.leads and done % math.ceil(epochs / LOGGED_EPOCHS) == 0:
-                    logger.info("Epoch %d of %d: %s.", done, epochs, state)
+                    logger.info("Epoch %d of %d: %s.", done, math.ceil(epochs), state)
 
     def _save_and_obey(self, received: list[int]) -> None:
         self.save()
@@ -154,12 +177,15 @@ class Run:
         if metrics["loss"] < self.best_loss:
             self.best_loss = metrics["loss"]
             self.best.load_state_dict(self.trainer.averaged.state_dict())
-        self.save()
+        if is_saved(row["epoch"], self.trainer.epochs):
+            self.save()
 
     def save(self) -> None:
         trainer = self.trainer
         content = identity(trainer.config, trainer.dataset) | {
             "split": tuple(torch.from_numpy(x) for x in (trainer.indices, self.held)),
+            "frames": torch.from_numpy(trainer.dataset.checksums),
+            "asked": self.asked,
             "elements": trainer.model.elements,
             "trainer": trainer.state_dict(),
             "limits": self.limits.state_dict() if self.limits else None,
@@ -179,7 +205,7 @@ class Run:
         self.trainer.load_state_dict(checkpoint["trainer"])
         self.best.load_state_dict(checkpoint["best"])
         self.first_loss, self.best_loss = checkpoint["losses"]
-        self.history = checkpoint["history"]
+        self.history, self.asked = checkpoint["history"], checkpoint["asked"]
         self._started -= checkpoint["seconds"]
 
     def _finished(self, errors: dict[str, Metrics] | None = None) -> Potential:

@@ -1,4 +1,6 @@
-"""The learning rate and the weight average. Both follow from the position in the run alone."""
+"""The learning rate, the weight average and the checkpoints, from the position in the run alone."""
+
+SAVES = 50  # the most checkpoints at the ends of a run's epochs, beside the first and the last
 
 
 def rate_factor(progress: float, warmup: float) -> float:
@@ -9,3 +11,8 @@ def rate_factor(progress: float, warmup: float) -> float:
 def averaging_decay(step: int, decay: float) -> float:
     """Early on, the average reaches back over a twentieth of the steps so far."""
     return min(decay, step / (step + 20))
+
+
+def is_saved(epoch: int, epochs: float) -> bool:
+    """After so many. With few frames, a checkpoint takes as long as an epoch does."""
+    return epoch == 1 or epoch >= epochs or epoch % -(-epochs // SAVES) == 0

@@ -30,12 +30,14 @@ def most_edges(config: TrainConfig, team: Team) -> int:
 
 def with_architecture(config: TrainConfig, architecture: ModelConfig) -> TrainConfig:
     """The options of a run that fine-tunes a model of this architecture."""
-    if config.model not in (ModelConfig(), architecture):
+    if config.model not in (ModelConfig(), architecture) and (
+        config.model.over(architecture) != architecture
+    ):
         raise InputError(
             f"{config.init} has the architecture {architecture}, which fine-tuning cannot change. "
             "Leave the model options out."
         )
-    return replace(config, model=architecture)
+    return replace(config, model=replace(architecture))  # with all of its options given
 
 
 def new_model(
@@ -47,6 +49,7 @@ def new_model(
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
         constants = statistics(dataset, indices, elements, config.references)
+        constants = constants._replace(scale=constants.scale * (config.output_scale or 1))
         return Potential(config.model, *constants, config.repulsion)
 
 

@@ -58,6 +58,7 @@ def split(
             f"training needs at least 2 frames besides isolated atoms, and got {len(candidates)}. "
             "Add frames."
         )
+    assert config.validation_fraction
     count = min(max(round(len(candidates) * config.validation_fraction), 1), len(candidates) - 1)
     order, likeness = np.random.default_rng(config.seed).permutation(candidates), _likeness(dataset)
     tried = []

@@ -1,5 +1,6 @@
 """Each engine against the calculator, after it has moved the atoms itself."""
 
+import os
 import subprocess
 import sys
 import time
@@ -54,6 +55,18 @@ def test_lammps(manual, atoms, calculator):
     assert lmp.numpy.extract_atom("id")[:16].tolist() != list(range(1, 17))
     assert_agrees(atoms, energies[-1][0], forces, -pressure * units.bar)
     assert_conserved(*np.transpose(energies))
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_lammps_on_several_processes(atoms, count):
+    command = ["mpirun", "--oversubscribe", "--mca", "btl", "self,sm", "-n", str(count)]
+    command += [sys.executable, "-m", "mpi4py", Path(__file__).with_name("on_processes.py")]
+    root = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}  # in a container
+    done = subprocess.run(
+        command, env=os.environ | root, capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, (done.stdout + done.stderr)[-3000:]
+    assert f"on {count} procs for 40 steps" in done.stdout
 
 
 def test_lammps_relaxes_a_cell(manual, atoms, calculator):

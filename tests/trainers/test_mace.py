@@ -21,6 +21,10 @@ def test_layouts_in_e3nn_and_cuequivariance(in_mace):
     in_mace("python", ROOT / "tests/trainers/mace_layouts.py")
 
 
+def test_a_mace_file_can_teach(in_mace):
+    in_mace("python", ROOT / "tests/distillation/teachers.py", "small.model")
+
+
 def test_the_launcher_keeps_groups_freezing_stage_two_and_restart(in_mace, tmp_path):
     ase.io.write(tmp_path / "frames.xyz", molecule_frames(13))
 

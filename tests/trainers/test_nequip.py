@@ -11,6 +11,7 @@ from mlip_muon import SOAP, Auto, Muon, make_plan, param_groups
 from mlip_muon import nequip as ours
 from mlip_muon.optim.structure.plan import Entry
 from tests.conftest import ROOT
+from tests.distillation.teachers import assert_teaches
 from tests.optim.reference import assert_same, run, weights
 from tests.structures import molecule_frames
 from tests.trainers.conftest import drifts
@@ -143,6 +144,7 @@ def test_train_stop_resume_and_package(tmp_path, name):
     found = sorted(entry.describe_blocks() for entry in Auto(groups).plan)
     stored = [Entry.from_plain(e) for group in second["param_groups"] for e in group["plan"]]
     assert found == sorted(entry.describe_blocks() for entry in stored)
+    assert_teaches(f"nequip:{tmp_path}/model.nequip.zip", frames[:1], tmp_path / "a.safetensors")
     if name == "nequip":  # it compares the compiled model's outputs with the original's
         words = "model.nequip.zip model.nequip.pt2 --mode aotinductor --device cpu --target ase"
         command("nequip-compile", *words.split(), cwd=tmp_path)

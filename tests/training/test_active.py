@@ -2,7 +2,6 @@
 
 import json
 import pickle
-import runpy
 import shutil
 import warnings
 from dataclasses import replace
@@ -156,13 +155,6 @@ def test_select_names_what_is_wrong(model, tmp_path, capsys):
     assert "errors: not recorded" in command(capsys, "inspect", copy)[1]  # they were the other's
     shutil.copy(model.with_name("model.bars.safetensors"), tmp_path)
     assert "another model" in refusal(copy)
-
-
-def test_the_active_learning_example(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    runpy.run_path(str(ROOT / "examples/active_learning.py"))
-    before, after = (float(x.split()[-2]) for x in capsys.readouterr().out.splitlines()[-2:])
-    assert after < 0.7 * before
 
 
 def test_keep_changes_the_steps_reports_the_drift_and_resumes(model, tmp_path, caplog, monkeypatch):

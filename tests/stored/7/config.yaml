@@ -1,0 +1,51 @@
+energy_key: null
+forces_key: null
+stress_key: null
+virial_key: null
+energy_unit: null
+length_unit: null
+forces_unit: null
+stress_unit: null
+stress_sign: ase
+forces_sign: force
+head: null
+charge: null
+spin: null
+trust_labels: false
+minutes: null
+size: null
+epochs: 2.5
+batch_size: 4
+batch_edges: 2187500
+seed: 0
+optimizer: auto
+lr: null
+weight_decay: 0.0
+soap_anneal: null
+soap_power: null
+warmup: 0.05
+averaging: 0.99
+output_scale: 1.0
+energy_weight: 2.0
+forces_weight: 1.0
+stress_weight: 1.0
+validation_fraction: 0.1
+validation: []
+repulsion: true
+isolated_atoms: {}
+init: null
+keep: false
+freeze: []
+error_bars: false
+log: null
+compile: false
+device: cpu
+dtype: float32
+model:
+  cutoff: 3.5
+  layers: 2
+  l_max: 1
+  width: 2
+  radial_basis: 8
+  radial_width: 4
+  radial_depth: 2
