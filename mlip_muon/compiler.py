@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -71,11 +72,18 @@ def require_torch(version: str, feature: str, otherwise: str) -> None:
 
 def repays_on(device: torch.device) -> bool:
     """Whether a long run compiles unasked. What that gains is known for CPUs alone."""
+    return device.type == "cpu" and _compiles(os.environ.get("CXX"))
+
+
+@cache
+def _compiles(compiler: str | None) -> bool:
+    """A compiler may be there and Python's headers not, which must not end a run."""
     try:
-        require_compiler(device)
-    except InputError:
+        require_compiler(torch.device("cpu"))
+        torch.compile(lambda x: x.sin() + 1, fullgraph=True)(torch.zeros(2, device="cpu"))
+    except Exception:
         return False
-    return device.type == "cpu"
+    return True
 
 
 def require_compiler(device: torch.device) -> None:

@@ -3,15 +3,16 @@
 import csv
 import json
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import numpy as np
-from ase import Atoms, units
-from ase.calculators.singlepoint import SinglePointCalculator
+from ase import Atoms
 
 from benchmarks.convergence.their_trainers import command_folder
+from benchmarks.data_sets import rmd17
 from mlip_muon import accelerate
 
 BATCH, VALIDATION = 5, 50
@@ -28,13 +29,7 @@ class Job(NamedTuple):
 
 
 def aspirin(data: Path, job: Job) -> dict[str, list[Atoms]]:
-    def read(split: str) -> list[Atoms]:
-        arrays, unit = dict(np.load(data / f"rmd17/aspirin_{split}.npz")), units.kcal / units.mol
-        frames = [Atoms(arrays["nuclear_charges"], x) for x in arrays["coords"]]
-        for atoms, energy, forces in zip(frames, arrays["energies"], arrays["forces"], strict=True):
-            atoms.calc = SinglePointCalculator(atoms, energy=energy * unit, forces=forces * unit)
-        return frames
-
+    read = partial(rmd17, data, "aspirin")
     frames, share = read("train"), job.frames / Job._field_defaults["frames"]
     return {
         "train": frames[: job.frames],

@@ -14,9 +14,12 @@ from mlip_muon import check
 from mlip_muon.check.evaluation import evaluate
 from mlip_muon.data.neighbours import find_pairs
 from mlip_muon.distillation.dynamics import Collapse, Walker
+from mlip_muon.distillation.frames import FEWEST_ATOMS, enlarged
+from mlip_muon.distillation.report import EDGES, Report
+from mlip_muon.distillation.teacher import Teacher
 from mlip_muon.errors import InputError
+from mlip_muon.sensitivity.error_bars import ErrorBars
 
-EDGES = np.linspace(0, 6, 61)  # Å, of the radial distribution
 CHECK_STEPS, MOST_FRAMES = 150, 300
 
 
@@ -41,31 +44,67 @@ class _Until(Calculator):
         self.results = {"energy": energy, "free_energy": energy, "forces": forces, "stress": stress}
 
 
+def compare(
+    report: Report,
+    teacher: Teacher,
+    student: BaseCalculator,
+    bars: ErrorBars | None,
+    structure: Atoms,
+    hot: Atoms,
+    seconds: float,
+) -> None:
+    """Add to the report. The radial distribution is of runs from the `hot` frame."""
+    # A fast potential is wanted for large cells, where no fixed cost hides its speed.
+    large = enlarged(structure)
+    if 500 * seconds_for(large, teacher, 1) < seconds:
+        large = enlarged(structure, 4 * FEWEST_ATOMS)
+    teacher.is_accelerated = False
+    times = {"teacher": seconds_for(large, teacher, 3)}
+    teacher.is_accelerated = True
+    if (faster := seconds_for(large, teacher, 3)) < times["teacher"] / 1.5:
+        times["teacher, accelerated"] = faster
+    times["student"] = seconds_for(large, student, 10)
+    report.atoms, report.speeds = len(large), {name: len(large) / x for name, x in times.items()}
+
+    temperature, most = report.temperature, MOST_FRAMES
+    report.checks["student"] = _checked(structure, student, temperature, 0.2 * seconds, bars)
+    report.checks["teacher"] = _checked(structure, teacher, temperature, 0.45 * seconds, None)
+    for name, model in ("teacher", teacher), ("student", student):
+        if frames := _trajectory(hot, model, temperature, 0.25 * seconds, most):
+            report.distributions[name], most = radial_distribution(frames), len(frames)
+
+
 def seconds_for(atoms: Atoms, calculator: BaseCalculator, calls: int) -> float:
     """The least of so many calls, since the first ones build and warm up."""
-    atoms, times = atoms.copy(), []
-    for call in range(calls):
-        atoms.rattle(1e-3, seed=call)
+    atoms, times, rng = atoms.copy(), [], np.random.default_rng()
+    for _ in range(calls):
+        atoms.rattle(1e-3, rng=rng)  # or the calculator would give its last result
         start = time.perf_counter()
         evaluate(atoms, calculator)
         times.append(time.perf_counter() - start)
     return min(times)
 
 
-def checked(
-    atoms: Atoms, calculator: BaseCalculator, temperature: float, seconds: float
+def _checked(
+    atoms: Atoms,
+    calculator: BaseCalculator,
+    temperature: float,
+    seconds: float,
+    bars: ErrorBars | None,
 ) -> check.Report | str:
     """Or why there is no report."""
     try:
         timed = _Until(calculator, seconds)
-        return check.check(atoms, timed, temperature=temperature, steps=CHECK_STEPS)
+        return check.check(
+            atoms, timed, error_bars=bars, temperature=temperature, steps=CHECK_STEPS
+        )
     except _OutOfTime:
         return "it ran out of time"
     except InputError as error:
         return str(error).split(". ")[0]
 
 
-def trajectory(
+def _trajectory(
     start: Atoms, calculator: BaseCalculator, temperature: float, seconds: float, most: int
 ) -> list[Atoms]:
     """In a fixed cell. Every calculator gets the same random forces, so that chance cancels."""

@@ -15,8 +15,8 @@ class DistillConfig(ReadConfig):
     Attributes:
         temperature: The highest at which the student will be used, in K.
         minutes: The time for the whole run.
-        size: Of the student: small, medium or large. By default it is small, and medium if that is
-            not accurate enough.
+        size: Of the student: small, medium or large. By default it is small, and medium with data
+            or if that is not accurate enough.
         tolerance: The greatest force RMSE that is good enough, as a share of the forces' own RMS.
         seed: Of the frames, the dynamics and the student.
         optimizer: The student's: auto, soap, muon or adamw.

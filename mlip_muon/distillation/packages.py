@@ -1,5 +1,6 @@
 """Each package's calculator, its network, and how to train that."""
 
+import logging
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from io import StringIO
@@ -88,7 +89,7 @@ PACKAGES = {
 
 
 def load_model(package: str, name: str, device: torch.device) -> Model:
-    load, distribution = PACKAGES[package]
+    (load, distribution), handlers = PACKAGES[package], logging.root.handlers[:]
     try:
         with redirect_stdout(StringIO()):  # their greetings
             return load(name, device)
@@ -104,3 +105,5 @@ def load_model(package: str, name: str, device: torch.device) -> Model:
             f"{package} cannot load the teacher {name!r} ({type(error).__name__}: "
             f"{' '.join(str(error).split())[:300]}). Check its name, or the path of its file."
         ) from error
+    finally:
+        logging.root.handlers[:] = handlers  # MACE adds one, which would repeat our lines

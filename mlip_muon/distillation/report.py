@@ -1,6 +1,6 @@
 """How good the student is, in words and in one figure."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +9,11 @@ from matplotlib.figure import Figure
 
 from mlip_muon import check
 from mlip_muon.check.figure import draw_into
-from mlip_muon.distillation.comparison import EDGES
 from mlip_muon.distillation.dynamics import STAGES
 from mlip_muon.files import replacing
 from mlip_muon.tables import table
 
+EDGES = np.linspace(0, 6, 61)  # Å, of the radial distribution
 Errors = dict[str, float]  # as `reference.errors` gives them
 
 
@@ -49,14 +49,14 @@ class Report:
     def problems(self) -> list[str]:
         """A sentence for each. It is empty if the student is good enough."""
         found = [f"Its dynamics collapsed at {k}: {x}." for k, x in self.collapses.items()]
-        if self.relative_error > self.tolerance:
+        if self.tolerance < self.relative_error < np.inf:  # a stage with no frame has collapsed
             found.append(
                 f"Its force error is {self.relative_error:.1%} of the forces, and the tolerance "
                 f"is {self.tolerance:.1%}."
             )
         student, teacher = (self.checks.get(name) for name in ("student", "teacher"))
         if isinstance(student, check.Report) and isinstance(teacher, check.Report):
-            found += [] if teacher.problems else student.problems
+            found += [] if teacher.problems else replace(student, error_bars={}).problems
         return found
 
     def as_text(self) -> str:

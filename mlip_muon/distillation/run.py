@@ -24,16 +24,16 @@ from mlip_muon.distillation import comparison, reference
 from mlip_muon.distillation.config import DistillConfig
 from mlip_muon.distillation.directory import Directory, read_frames, write_frames
 from mlip_muon.distillation.dynamics import APART, FEWEST_STEPS, MELTING, STAGES, explore
-from mlip_muon.distillation.frames import FEWEST_ATOMS, enlarged, rattled, read_structures
+from mlip_muon.distillation.frames import enlarged, rattled, read_structures
 from mlip_muon.distillation.reference import Reference
 from mlip_muon.distillation.report import Report
 from mlip_muon.distillation.teacher import Teacher, load_teacher
-from mlip_muon.errors import InputError, located
+from mlip_muon.errors import InputError
 from mlip_muon.files import write_atomically
 from mlip_muon.potential import load_potential
 from mlip_muon.potential.bars import load_bars
 from mlip_muon.sensitivity.choosing import sample
-from mlip_muon.sensitivity.error_bars import DRAWS
+from mlip_muon.sensitivity.error_bars import DRAWS, ErrorBars
 from mlip_muon.training import train
 from mlip_muon.training.extension import multiplier
 from mlip_muon.training.signals import Stopped
@@ -130,7 +130,7 @@ class Run:
             )
         options = {k: x for k, x in asdict(config).items() if k != "device"}
         self.progress: dict[str, Any] = {"seconds": 0.0, "reference": {}, "dynamics": {}}
-        self.progress["options"] = options | {"teacher": teacher.source}
+        self.progress["options"] = options | {"teacher": teacher.address}
         self.progress["structures"] = digest.hexdigest()
 
     def restore(self, progress: dict[str, Any] | None) -> None:
@@ -155,7 +155,13 @@ class Run:
         return [enlarged(self.structures[k]) for k in chosen]
 
     def _student(self, number: int) -> PotentialCalculator:
-        return PotentialCalculator(self.directory.round(number).model, self.config.device)
+        return PotentialCalculator(
+            self.directory.round(number).model, self.config.device, compile=False
+        )
+
+    def _bars(self, number: int, student: PotentialCalculator) -> ErrorBars | None:
+        path = self.directory.round(number).bars
+        return load_bars(path, student.model) if student.model and path.exists() else None
 
     def fit(self) -> Report:
         if self.frames:
@@ -176,7 +182,7 @@ class Run:
             if not self.directory.queue(number + 1).exists():
                 self._train(number, labels, self._network(number, report))
         assert report
-        return self._compare(report, self._student(number - 1), labels)
+        return self._finish(report, number - 1, labels)
 
     def _tune(self, frames: Reference) -> None:
         teacher, errors = self.teacher, self.progress["reference"]
@@ -222,11 +228,12 @@ class Run:
             starts, student, self.config.temperature, DYNAMICS * self.share, rng
         )
         self.progress["dynamics"][str(number)] = [collapses, picoseconds]
+        pool.sort(key=lambda x: x.info["config_type"])  # so that a few frames miss no stage
         is_last, count = number > self.rounds, self._affordable()
         even = _spaced(
             pool, max(min(count // 2, len(pool) // (4 if is_last else 2)), 2 * len(STAGES))
         )
-        if is_last or not (bars := self.directory.round(number - 1).bars).exists():
+        if is_last or (bars := self._bars(number - 1, student)) is None:
             return even
         taken = set(map(id, even))
         cost = (DRAWS + 2) * comparison.seconds_for(starts[0], student, 3)
@@ -235,8 +242,7 @@ class Run:
         rest = _spaced([x for x in pool if id(x) not in taken], max(int(seconds / cost), 3))
         if (more := min(count - len(even), len(rest) // 3)) < 1:
             return even
-        assert student.model is not None
-        chosen = [rest[k] for k in load_bars(bars, student.model).select(rest, more)]
+        chosen = [rest[k] for k in bars.select(rest, more)]
         for frame in chosen:
             frame.info["config_type"] = "uncertain"
         return even + chosen
@@ -249,8 +255,13 @@ class Run:
         if done < len(frames):
             logger.info("Round %d: the teacher labels %d frames.", number, len(frames) - done)
         for k in tqdm(range(done, len(frames)), "labelling", leave=False, disable=None):
-            with located(f"{queue}, frame {k + 1}"):
+            try:
                 energy, forces, stress = evaluate(frame := frames[k], self.teacher)
+            except InputError as error:
+                raise InputError(
+                    f"{queue}, frame {k + 1}: {error} Remove that frame and give --resume, or "
+                    "choose another teacher."
+                ) from None
             stresses = {"stress": stress} if frame.pbc.all() else {}
             frame.calc = SinglePointCalculator(frame, energy=energy, forces=forces, **stresses)
             frame.info["round"] = number
@@ -275,10 +286,12 @@ class Run:
     def _network(self, number: int, report: Report | None) -> dict[str, Any]:
         """The options that say what this round trains. The `report` is of the last student."""
         config = self.config
+        # A small student's own error would undo what the user's frames gain.
+        size = config.size or ("medium" if self.frames else None)
         if report is None:
-            return {"size": config.size or "small"}
+            return {"size": size or "small"}
         # The last round gains a little with the same network, and more with a larger new one.
-        if number == self.rounds and not config.size and report.relative_error > config.tolerance:
+        if number == self.rounds and not size and report.relative_error > config.tolerance:
             logger.info("Round %d: the student becomes of medium size.", number)
             return {"size": "medium"}
         start = self.directory.round(number - 1).model
@@ -310,40 +323,18 @@ class Run:
         self.directory.publish(number)
         self._save()
 
-    def _compare(self, report: Report, student: BaseCalculator, labels: list[Atoms]) -> Report:
+    def _finish(self, report: Report, number: int, labels: list[Atoms]) -> Report:
         logger.info("Comparing the student with the teacher.")
-        teacher, seconds, temperature = self.teacher, REPORT * self.seconds, report.temperature
+        student, path = self._student(number), self.directory.path
         if self.frames:
             found = reference.errors(student, self.frames.held)
             report.reference = self.progress["reference"] | {"student": found}
-        # A fast potential is wanted for large cells, where no fixed cost hides its speed.
-        large = enlarged(
-            self.first, FEWEST_ATOMS * (4 if 500 * self.label_seconds < seconds else 1)
-        )
-        report.atoms = len(large)
-        teacher.is_accelerated = False
-        times = {"teacher": comparison.seconds_for(large, teacher, 3)}
-        teacher.is_accelerated = True
-        if (faster := comparison.seconds_for(large, teacher, 3)) < times["teacher"] / 1.5:
-            times["teacher, accelerated"] = faster
-        times["student"] = comparison.seconds_for(large, student, 10)
-        report.speeds = {name: len(large) / x for name, x in times.items()}
-
-        last = STAGES[-1].name(temperature)
-        start = next((x for x in labels[::-1] if x.info["config_type"] == last), large)
-        for name, model, share in ("student", student, 0.2), ("teacher", teacher, 0.45):
-            report.checks[name] = comparison.checked(
-                self.first, model, temperature, share * seconds
-            )
-        most = comparison.MOST_FRAMES
-        for name, model in ("teacher", teacher), ("student", student):
-            if frames := comparison.trajectory(start, model, temperature, 0.25 * seconds, most):
-                report.distributions[name], most = (
-                    comparison.radial_distribution(frames),
-                    len(frames),
-                )
-        report.draw(self.directory.path / "report.png")
-        write_atomically(self.directory.path / "report.txt", f"{report.as_text()}\n".encode())
+        last = STAGES[-1].name(report.temperature)
+        hot = next((x for x in labels[::-1] if x.info["config_type"] == last), labels[0])
+        models = self.teacher, student, self._bars(number, student)
+        comparison.compare(report, *models, self.first, hot, REPORT * self.seconds)
+        report.draw(path / "report.png")
+        write_atomically(path / "report.txt", f"{report.as_text()}\n".encode())
         return report
 
 

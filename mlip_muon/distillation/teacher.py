@@ -30,7 +30,8 @@ class Teacher(Calculator):
 
     def __init__(self, model: Model, source: str | None = None) -> None:
         super().__init__()
-        self.model, self.source = model, source
+        self.model, self.source = model, source  # which its package loads
+        self.address = source  # which `load_teacher` takes, to give this one again
         self.offsets = np.zeros(len(chemical_symbols))  # in eV, by atomic number
         self.is_accelerated = True
         self._dtype = torch.get_default_dtype()
@@ -136,4 +137,5 @@ def _fine_tuned(path: Path, device: str) -> Teacher:
     with located(str(path)):
         teacher = load_teacher(source, device)
     teacher.restore(path)
+    teacher.address = str(path.absolute())
     return teacher

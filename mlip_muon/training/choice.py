@@ -26,7 +26,7 @@ SHORT_RANGE: dict[str, Any] = {
     "radial_basis": 6,
 }  # the same finest wave as the default's
 OUTPUT_SCALE = 0.2  # what a network starts with stays in it, wherever the data do not reach
-SMALL_FRAME = 8  # atoms. In larger ones, the squared error in energy per atom falls as 1 / atoms.
+SMALL_FRAME = 8  # atoms. In larger ones, the error in energy per atom falls as 1 / √atoms.
 FIXED_ATOMS = 45  # that take as long as the fixed part of a step does, on a CPU
 COMPILE_STEPS = 12_000  # Compiling and a step slow down alike, with the network and the machine.
 COMPILING, COMPILED = 8000, 0.4  # its time, and what is left of one, in fixed parts of a step
@@ -49,7 +49,7 @@ def with_cutoff(data: Sources, config: TrainConfig) -> tuple[Sources, TrainConfi
 
 def with_validation(config: TrainConfig, frames: int) -> TrainConfig:
     """Many frames need not lose a tenth to tell two models apart."""
-    return _filled(config, validation_fraction=round(min(0.1, 1.2 / math.sqrt(frames or 1)), 4))
+    return _filled(config, validation_fraction=round(min(0.1, 0.8 / math.sqrt(frames or 1)), 4))
 
 
 def with_work(
@@ -78,7 +78,9 @@ def with_work(
         batch_edges=setup.most_edges(config, team),
         averaging=round(1 - 1 / np.clip(steps / 40, 100, 1e5).item(), 6),
         output_scale=scale,
-        energy_weight=round(USUAL["energy_weight"] * max(atoms / len(kept) / SMALL_FRAME, 1), 1),
+        energy_weight=round(
+            USUAL["energy_weight"] * max(atoms / len(kept) / SMALL_FRAME, 1) ** 0.5, 1
+        ),
         compile=_repays_compiling(steps, team),
     )
     return replace(config, minutes=None, epochs=epochs)

@@ -24,14 +24,13 @@ def _shape(layers: int, l_max: int, width: int) -> ModelConfig:
 SMALL = Network(_shape(2, 3, 16), 0, 0, 0.7, 0.35)
 MEDIUM = Network(_shape(3, 3, 16), 0, 4e4, 1, 1)
 DEEP = Network(_shape(4, 3, 16), 0, 1e5, 1.4, 1.5)
-LARGE = Network(_shape(4, 3, 32), 15e3, 8e5, 1.4, 2.5)
+LARGE = Network(_shape(4, 3, 32), 3e3, 8e5, 1.4, 2.5)
 NETWORKS = (
     SMALL,
     MEDIUM,
     DEEP,
-    Network(_shape(5, 3, 16), 3e3, 7e5, 1.8, 2),
     LARGE,
-    Network(_shape(5, 3, 32), 15e3, 1.5e6, 1.8, 3.5),
-    Network(_shape(5, 3, 64), 6e4, 6e6, 2, 7.5),
+    Network(_shape(5, 3, 32), 3e3, 1.5e6, 1.8, 3.5),
+    Network(_shape(5, 3, 64), 3e4, 6e6, 2, 7.5),
 )
 SIZES = {"small": SMALL, "medium": MEDIUM, "large": LARGE}

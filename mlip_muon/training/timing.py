@@ -88,7 +88,7 @@ def step_cost(
 ) -> tuple[float, float]:
     """In seconds: the fixed part of a step that is not compiled, and the part of each frame."""
     edges = config.batch_edges or setup.most_edges(config, team)
-    config = replace(config, minutes=None, epochs=1, compile=False, batch_edges=edges)
+    config = replace(config, minutes=None, epochs=1, lr=None, compile=False, batch_edges=edges)
     with torch.random.fork_rng(devices=[]):
         model = Potential(config.model, np.flatnonzero(dataset.composition[kept].any(0)).tolist())
     model.to(team.device, getattr(torch, config.dtype)).fuse()

@@ -15,10 +15,11 @@ from ase.calculators.lj import LennardJones
 
 from mlip_muon.calculator import PotentialCalculator
 from mlip_muon.distillation import DistillConfig, Report, distill, load_teacher
-from mlip_muon.distillation.comparison import EDGES, radial_distribution
+from mlip_muon.distillation.comparison import radial_distribution
 from mlip_muon.distillation.directory import Directory
 from mlip_muon.distillation.dynamics import Walker, explore
 from mlip_muon.distillation.frames import enlarged, is_alloy, is_bulk
+from mlip_muon.distillation.report import EDGES
 from mlip_muon.errors import InputError
 from mlip_muon.training.loop import Trainer
 from tests.clock import simulate
@@ -69,7 +70,7 @@ def test_a_student_learns_emt_through_kills_and_loses_no_label(tmp_path, monkeyp
     assert "uncertain" in {x.info["config_type"] for x in queued}
 
     student, last = PotentialCalculator(tmp_path / "model.safetensors"), labels(tmp_path)[-1].info
-    fresh = [x for x in labels(tmp_path) if x.info == last]
+    fresh = [x for x in labels(tmp_path) if x.info == last | {"config_type": "600 K after that"}]
     error = np.sqrt(np.mean([(student.get_forces(x) - x.get_forces()) ** 2 for x in fresh]))
     assert report.errors["600 K after that"]["forces"] == pytest.approx(error, rel=1e-3)
     assert not (tmp_path / f"round-{last['round']}/model.safetensors").exists()  # none trained

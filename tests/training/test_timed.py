@@ -148,8 +148,8 @@ def test_what_is_given_is_never_chosen(many, monkeypatch):
 
 
 def test_with_no_time_fewer_frames_get_more_epochs_and_fewer_steps(many, monkeypatch):
-    few, more = (chosen(many, monkeypatch, frames=x) for x in (10, 100))
-    assert few.epochs > more.epochs and 10 * few.epochs < 100 * more.epochs
+    few, more = (chosen(many, monkeypatch, frames=x) for x in (1, 100))
+    assert few.epochs > more.epochs and few.epochs < 100 * more.epochs
     assert few.model == MEDIUM.config
 
 
