@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from mlip_muon.allocator import keep_freed_memory
 from mlip_muon.cli.options import Parser, add_options, build, read_file
@@ -43,12 +44,16 @@ def _train(parser: Parser, words: Sequence[str]) -> None:
         anew = ["epochs", "compile", "averaging", *["lr"] * (options.get("optimizer") == "auto")]
         options = {k: x for k, x in options.items() if k not in anew}
     from_file = read_file(Path(flags.config), TrainConfig) if flags.config else {}
-    for given in from_file, flags:  # a length in either form overrides an earlier one in the other
-        if any(given.get(name) is not None for name in LENGTHS):
-            options = {k: x for k, x in options.items() if k not in LENGTHS}
-        options |= from_file if given is from_file else {}
+    options = _yielding_to(flags, _yielding_to(from_file, options) | from_file)
     how = {name: flags[name] for name in ("resume", "overwrite", "extend")}
     train(flags.data, flags.out, build(TrainConfig, flags, options), started=started, **how)
+
+
+def _yielding_to(later: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """A length in either form overrides an earlier one in the other."""
+    if all(later.get(name) is None for name in LENGTHS):
+        return options
+    return {k: x for k, x in options.items() if k not in LENGTHS}
 
 
 def _evaluate(parser: Parser, words: Sequence[str]) -> None:

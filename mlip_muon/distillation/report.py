@@ -97,16 +97,19 @@ class Report:
                 radial.plot(middles, self.distributions[name], color=f"C{k}", label=name)
                 radial.legend(frameon=False)
         radial.set(xlabel="distance (Å)", ylabel=f"radial distribution at {self.temperature:g} K")
-        shares = [100 * x["forces"] / max(x["own"], 1e-12) for x in self.errors.values()]
+        shares = [100 * _share(x) for x in self.errors.values()]
         errors.bar(list(self.errors), shares, color="0.6")
         errors.set(ylabel="force RMSE (% of the forces' own)")
         with replacing(path) as scratch:
             figure.savefig(scratch, dpi=110)
 
 
+def _share(errors: Errors) -> float:
+    return errors["forces"] / max(errors["own"], 1e-12)
+
+
 def _rows(errors: dict[str, Errors]) -> list[list[str]]:
     return [
-        [name, f"{1e3 * x['energy']:.1f}", f"{1e3 * x['forces']:.1f}", f"{share:.1%}"]
+        [name, f"{1e3 * x['energy']:.1f}", f"{1e3 * x['forces']:.1f}", f"{_share(x):.1%}"]
         for name, x in errors.items()
-        for share in [x["forces"] / max(x["own"], 1e-12)]
     ]

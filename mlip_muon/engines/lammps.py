@@ -42,7 +42,7 @@ def external_forces(lmp: Any, calculator: Calculator, elements: Sequence[str]) -
     numbers = _checked_numbers(lmp, elements)
     _check_run_style(lmp)
     _check_fixes(lmp)
-    calculate = _on_all_processes(lmp, calculator) or partial(_on_one_process, calculator)
+    calculate = _calculation(lmp, calculator)
     failures: list[BaseException] = []
 
     def callback(_: Any, step: int, count: int, tags: Any, positions: Any, forces: Any) -> None:
@@ -124,12 +124,10 @@ def _world(lmp: Any) -> Any:
     return world
 
 
-def _on_all_processes(
-    lmp: Any, calculator: Calculator
-) -> Callable[[Atoms], divided.Results] | None:
-    """None if there is only one."""
+def _calculation(lmp: Any, calculator: Calculator) -> Callable[[Atoms], divided.Results]:
+    """The function of this process's atoms."""
     if lmp.extract_setting("world_size") == 1:
-        return None
+        return partial(_on_one_process, calculator)
     if not isinstance(calculator, PotentialCalculator) or calculator.model is None:
         raise InputError(
             "only a PotentialCalculator of a model.safetensors can run on several processes. Give "

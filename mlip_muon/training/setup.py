@@ -30,9 +30,7 @@ def most_edges(config: TrainConfig, team: Team) -> int:
 
 def with_architecture(config: TrainConfig, architecture: ModelConfig) -> TrainConfig:
     """The options of a run that fine-tunes a model of this architecture."""
-    if config.model not in (ModelConfig(), architecture) and (
-        config.model.over(architecture) != architecture
-    ):
+    if config.model != ModelConfig() and config.model.over(architecture) != architecture:
         raise InputError(
             f"{config.init} has the architecture {architecture}, which fine-tuning cannot change. "
             "Leave the model options out."
