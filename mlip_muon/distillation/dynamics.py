@@ -54,6 +54,7 @@ class Walker:
     ) -> None:
         self.atoms, self.rng, self.is_free = start.copy(), rng, is_free
         self.atoms.calc = calculator
+        self.atoms.set_masses(start.get_masses())  # The integrator would miss a swap's change.
         self._cell, self._strain = start.cell.array.copy(), np.zeros((3, 3))
 
     def run(self, temperature: float) -> Iterator[Atoms]:

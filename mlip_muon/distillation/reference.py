@@ -18,13 +18,14 @@ from mlip_muon.data import Dataset, ReadConfig
 from mlip_muon.data.consistency import check_consistency
 from mlip_muon.data.labels import KINDS
 from mlip_muon.data.sources import Sources
-from mlip_muon.data.statistics import is_isolated, robust_fit
+from mlip_muon.data.statistics import is_isolated
 from mlip_muon.distillation.config import DistillConfig
 from mlip_muon.distillation.teacher import Teacher, boxed
 from mlip_muon.errors import InputError
 from mlip_muon.optim import Auto
 from mlip_muon.potential import ModelConfig
 from mlip_muon.sensitivity.choosing import sample
+from mlip_muon.trainers.offsets import energy_offsets
 from mlip_muon.training import TrainConfig, split
 from mlip_muon.training.config import USUAL
 from mlip_muon.training.loss import SOFTNESS
@@ -81,10 +82,7 @@ def errors(calculator: BaseCalculator, frames: Sequence[Atoms]) -> dict[str, flo
 
 def fit_offsets(teacher: Teacher, frames: Sequence[Atoms]) -> None:
     frames = [frames[k] for k in sample(frames, OFFSET_FRAMES, 0)[0]]
-    size = len(teacher.offsets)
-    shares = np.array([np.bincount(x.numbers, minlength=size) / len(x) for x in frames])
-    gaps = [(x.get_potential_energy() - evaluate(x.copy(), teacher)[0]) / len(x) for x in frames]
-    teacher.offsets[shares.any(0)] += robust_fit(shares[:, shares.any(0)], np.array(gaps))
+    teacher.offsets += energy_offsets(frames, [evaluate(x.copy(), teacher)[0] for x in frames])
     teacher.reset()
 
 

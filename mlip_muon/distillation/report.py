@@ -91,7 +91,7 @@ class Report:
         if checks:
             draw_into(panels[0], checks)
         radial, errors = panels[-1].subplots(1, 2)
-        for k, name in enumerate(self.checks):
+        for k, name in enumerate(checks | self.checks):  # in the order of the colours above
             if name in self.distributions:
                 middles = (EDGES[1:] + EDGES[:-1]) / 2
                 radial.plot(middles, self.distributions[name], color=f"C{k}", label=name)

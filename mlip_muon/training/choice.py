@@ -139,7 +139,7 @@ def _within(
         its_fixed = fixed * network.fixed_cost / timed.fixed_cost
         its_each = each * network.frame_cost / timed.frame_cost
         batch, steps = fit(seconds, its_fixed, its_each)
-        if config.compile is not False and _repays_compiling(steps, team):
+        if _repays_compiling(steps, team) if config.compile is None else config.compile:
             batch, steps = fit(seconds - COMPILING * its_fixed, COMPILED * its_fixed, its_each)
         epochs = steps / math.ceil(len(kept) / batch)
         # Three, since the errors and the shifts at the end take about one.

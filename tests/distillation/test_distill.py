@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 from dataclasses import replace
+from itertools import islice
 
 import ase.io
 import numpy as np
@@ -174,6 +175,16 @@ def test_the_dynamics_hold_the_temperature_at_zero_pressure():
         found.append([walker.atoms.get_temperature(), pressure])
     temperature, pressure = np.mean(found[15:], 0)
     assert temperature == pytest.approx(600, rel=0.15) and abs(pressure) < 1.5  # it began at 20
+
+
+def test_swapping_a_light_and_a_heavy_atom_heats_nothing():
+    start = enlarged(bulk("Pt", a=3.9, cubic=True), 16)
+    start.symbols[::2] = "Al"
+    walker = Walker(start, EMT(), np.random.default_rng(0), False)
+    for _ in islice(walker.run(2000), 12):
+        walker.swap()
+    assert (walker.atoms.numbers != start.numbers).any()
+    assert walker.atoms.get_temperature() < 4000
 
 
 def test_a_collapse_is_recorded_and_fails_the_student():

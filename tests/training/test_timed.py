@@ -128,6 +128,11 @@ def test_more_time_gives_a_larger_network_and_then_compiling(many, monkeypatch):
     assert chosen(many, monkeypatch, 1e5, frames=3).model == DEEP.config  # too few for more
 
 
+def test_compiling_that_is_asked_for_counts_against_the_time(many, monkeypatch):
+    asked, eager = (chosen(many, monkeypatch, 130, compile=x) for x in (True, False))
+    assert asked.compile and asked.model == SMALL.config != eager.model
+
+
 def test_a_costly_fixed_part_gives_a_larger_batch(many, monkeypatch):
     small, large = (chosen(many, monkeypatch, 100, (x, 0.01)).batch_size for x in (0.001, 5))
     assert small == 1 and 4 < large <= 100 / 4
