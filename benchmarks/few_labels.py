@@ -16,7 +16,6 @@ from mlip_muon.calculator import PotentialCalculator
 from mlip_muon.distillation import DistillConfig, distill, load_teacher
 from mlip_muon.training import TrainConfig, train
 
-RECORDS = Path(__file__).with_name("few_labels.jsonl")
 TEMPERATURES = {"si": 1500, "alloy": 3000}  # K
 FEW = 10
 
@@ -56,7 +55,7 @@ def main() -> None:
     parser.add_argument("name", choices=list(TEMPERATURES))
     parser.add_argument("--minutes", type=float, default=5, help="To distill, or to train on all.")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--records", type=Path, default=RECORDS)
+    parser.add_argument("records", type=Path, help="A file of finished runs, so that it resumes.")
     options = set_up(parser)
     name, minutes, records = options.name, options.minutes, Records(options.records)
     frames, test = (ase.io.read(options.data / name / f"{x}.xyz", ":") for x in ("train", "test"))

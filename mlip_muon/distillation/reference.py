@@ -25,6 +25,7 @@ from mlip_muon.errors import InputError
 from mlip_muon.optim import Auto
 from mlip_muon.potential import ModelConfig
 from mlip_muon.sensitivity.choosing import sample
+from mlip_muon.sensitivity.memory import remember
 from mlip_muon.trainers.offsets import energy_offsets
 from mlip_muon.training import TrainConfig, split
 from mlip_muon.training.config import USUAL
@@ -94,10 +95,13 @@ def fine_tune(teacher: Teacher, frames: Sequence[Atoms], seconds: float, seed: i
     frozen = not any(p.requires_grad for p in network.parameters())  # as calculators leave them
     if frozen:
         network.requires_grad_(True)
-    rng, start = np.random.default_rng(seed), time.monotonic()
+    rng = np.random.default_rng(seed)
     order = np.concatenate([rng.permutation(len(frames)) for _ in range(EPOCHS)])
     with teacher.running():
-        optimizer, predict = Auto(network, pretrained=True), predictor(network)
+        predict, elements = predictor(network), {int(z) for x in frames for z in x.numbers}
+        # The student needs the teacher far from these few frames, where free steps would spoil it.
+        keep = remember(network, lambda x: predict(boxed(x))[1], elements=sorted(elements))
+        optimizer, start = Auto(network, pretrained=True, keep=keep), time.monotonic()
         for step, index in enumerate(tqdm(order, "fine-tuning", leave=False, disable=None)):
             progress = max((step + 0.5) / len(order), (time.monotonic() - start) / seconds)
             if progress >= 1:

@@ -15,7 +15,7 @@ from ase.calculators.emt import EMT
 from ase.calculators.lj import LennardJones
 
 from mlip_muon.calculator import PotentialCalculator
-from mlip_muon.distillation import DistillConfig, Report, distill, load_teacher
+from mlip_muon.distillation import DistillConfig, Report, distill, load_teacher, reference
 from mlip_muon.distillation.comparison import radial_distribution
 from mlip_muon.distillation.directory import Directory
 from mlip_muon.distillation.dynamics import Walker, explore
@@ -199,3 +199,22 @@ def test_a_collapse_is_recorded_and_fails_the_student():
 def test_the_radial_distribution_counts_a_crystals_neighbours():
     shells = radial_distribution([COPPER]) * 4 / 3 * np.pi * np.diff(EDGES**3) / COPPER.get_volume()
     assert shells[shells > 0][:3] == pytest.approx([12, 6, 24])
+
+
+def test_fine_tuning_on_a_cold_crystal_spares_what_the_teacher_knows(monkeypatch):
+    cold, others = COPPER.repeat(2), emt_frames(4)
+    cold.rattle(0.01)
+    cold = labelled(cold, energy=EMT().get_potential_energy(cold), forces=EMT().get_forces(cold))
+
+    def drift():
+        teacher = load_teacher(STORED, "cpu")
+        before = [teacher.get_forces(x) for x in others]
+        reference.fit_offsets(teacher, [cold])
+        reference.fine_tune(teacher, [cold] * 4, 1e6, 0)
+        return abs(
+            np.concatenate([teacher.get_forces(x) for x in others]) - np.vstack(before)
+        ).mean()
+
+    kept = drift()
+    monkeypatch.setattr(reference, "remember", lambda *_, **__: None)
+    assert 0 < kept < 0.7 * drift()
