@@ -23,7 +23,7 @@ def stock_job(trainer: str) -> Job:
 
 def runs_of(records: Records, trainer: str) -> dict[str, Row]:
     """By label. The stock trainer comes first, if both of its runs are on record."""
-    rows = records.find_all({"trainer": trainer, "accelerated": True})
+    rows = records.find_all({"trainer": trainer, "accelerated": True, "epochs": EPOCHS})
     adam = records.find(Job(trainer, "adam", DEFAULT, EPOCHS)._asdict())
     if not (adam and (stock := records.find(stock_job(trainer)._asdict()))):
         return {}
