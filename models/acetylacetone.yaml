@@ -1,7 +1,51 @@
-# mlip-muon train acac/train_300K.xyz --out run --config models/acetylacetone.yaml
-epochs: 400
-validation_fraction: 0.05
+energy_key: null
+forces_key: null
+stress_key: null
+virial_key: null
+energy_unit: null
+length_unit: null
+forces_unit: null
+stress_unit: null
+stress_sign: ase
+forces_sign: force
+head: null
+charge: null
+spin: null
+trust_labels: false
+minutes: null
+size: null
+epochs: 332
+batch_size: 4
+batch_edges: 13671
+seed: 0
+optimizer: auto
+lr: null
+weight_decay: 0.0
+soap_anneal: null
+soap_power: null
+warmup: 0.05
+averaging: 0.99908
+output_scale: 0.2
+energy_weight: 2.7
+forces_weight: 1.0
+stress_weight: 1.0
+validation_fraction: 0.0358
+validation: []
+repulsion: true
+isolated_atoms: {}
+init: null
+keep: false
+freeze: []
+error_bars: true
+log: null
 compile: true
+device: auto
+dtype: float32
 model:
+  cutoff: 5.0
   layers: 5
   l_max: 3
+  width: 32
+  radial_basis: 8
+  radial_width: 16
+  radial_depth: 2

@@ -1,11 +1,51 @@
-# mlip-muon train si/train.xyz --out run --config models/silicon.yaml
-epochs: 24
+energy_key: null
+forces_key: null
+stress_key: null
+virial_key: null
+energy_unit: null
+length_unit: null
+forces_unit: null
+stress_unit: null
+stress_sign: ase
+forces_sign: force
+head: null
+charge: null
+spin: null
+trust_labels: false
+minutes: null
+size: null
+epochs: 32.22
+batch_size: 2
+batch_edges: 34179
+seed: 0
 optimizer: auto
-lr: 0.3
-energy_weight: 40
-validation_fraction: 0.05
-compile: true
+lr: null
+weight_decay: 0.0
+soap_anneal: null
+soap_power: null
+warmup: 0.05
+averaging: 0.992061
+output_scale: 0.2
+energy_weight: 5.6
+forces_weight: 1.0
+stress_weight: 1.0
+validation_fraction: 0.0547
+validation: []
+repulsion: true
+isolated_atoms: {}
+init: null
+keep: false
+freeze: []
+error_bars: true
+log: null
+compile: false
+device: auto
+dtype: float32
 model:
+  cutoff: 5.0
   layers: 4
   l_max: 3
   width: 16
+  radial_basis: 8
+  radial_width: 16
+  radial_depth: 2
