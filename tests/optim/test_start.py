@@ -129,6 +129,22 @@ def test_a_trained_model_has_nothing_new_not_even_a_tiny_layer(trained):
     assert not new_layers(model)
 
 
+@pytest.mark.parametrize(
+    ("layer", "inputs", "is_new"),
+    [
+        (nn.Embedding(1, 16), 1, False),
+        (nn.Embedding(3, 16), 3, False),
+        (o3.Linear("16x0e", "0e"), 16, False),
+        (nn.Linear(16, 1), 16, True),
+        (nn.Linear(1, 16), 1, True),
+        (o3.Linear("32x0e", "32x0e"), 32, True),
+    ],
+)
+def test_few_weights_in_the_range_of_a_linear_layer_are_new_only_in_one(layer, inputs, is_new):
+    layer.weight.data.view(-1).copy_(torch.linspace(-1, 1, layer.weight.numel()) / inputs**0.5)
+    assert ("new" in Auto(layer, pretrained=True).plan.remarks["weight"]) == is_new
+
+
 @pytest.mark.parametrize("inputs", [128, 192, 256, 2000])
 @pytest.mark.parametrize(("noise", "is_new"), [(0, True), (0.1, False)])
 def test_a_fresh_layer_is_recognised_in_tiles_too(inputs, noise, is_new):

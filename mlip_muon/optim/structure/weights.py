@@ -69,11 +69,15 @@ def new_layers(matrices: BlocksOf) -> set[Tensor]:
 def is_untrained(weights: Tensor, blocks: Sequence[Block]) -> bool:
     """Whether they are all zero, or as `nn.Linear` draws them: evenly within ±1/√inputs.
 
-    Training soon carries an entry past that bound.
+    Training soon carries an entry past that bound. A small embedding or e3nn layer never began
+    within it, and may lie there by chance, so few entries must also be stored as `nn.Linear`'s are.
     """
-    x, entries = weights.abs() * blocks[0].shape[1] ** 0.5, weights.numel()
+    inputs, entries = blocks[0].shape[1], weights.numel()
+    x, fewest = weights.abs() * inputs**0.5, 16
+    if blocks[0].strides[1:] != (1, inputs):
+        fewest = MANY_ENTRIES
     peak, rms = x.max().item(), x.square().mean().sqrt().item()
-    fills_the_range = entries >= 16 and 1 - 7 / entries <= peak <= 1 + 1e-6
+    fills_the_range = entries >= fewest and 1 - 7 / entries <= peak <= 1 + 1e-6
     return peak == 0 or (fills_the_range and abs(rms - 3**-0.5) < entries**-0.5)
 
 
