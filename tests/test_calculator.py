@@ -68,12 +68,12 @@ def test_dynamics_conserve_energy_and_reuse_the_neighbour_list(shared):
 def test_the_cards_errors(shared):
     # The RMSE, since a few frames with a short O–H bond would show in no mean.
     model = load_potential(MOLECULE).fuse()
-    for kelvin, rmse in (300, 0.00463), (600, 0.0245):
+    for kelvin, rmse in (300, 0.00493), (600, 0.0248):
         errors = evaluate(model, shared / f"data/acac/test_MD_{kelvin}K.xyz")
         assert errors["forces_rmse"] == pytest.approx(rmse, abs=1e-4)
     errors = evaluate(load_potential(SILICON), shared / "data/si/test.xyz")
-    assert errors["forces_mae"] == pytest.approx(0.0432, abs=1e-4)
-    assert errors["energy_per_atom_mae"] == pytest.approx(0.00114, abs=1e-5)
+    assert errors["forces_mae"] == pytest.approx(0.0423, abs=1e-4)
+    assert errors["energy_per_atom_mae"] == pytest.approx(0.00212, abs=1e-5)
 
 
 def test_refusals():

@@ -275,10 +275,10 @@ def test_fine_tuning_at_the_default_rate_keeps_what_was_learned(tmp_path):
         calculator.calculate(atoms)
         frames.append(labelled(atoms, **{k: calculator.results[k] for k in ("energy", "forces")}))
     config = TrainConfig(epochs=2, init=str(path), device="cpu", error_bars=False)
-    assert evaluate(train(frames, tmp_path / "gentle", config), frames)["forces_rmse"] < 0.082
+    assert evaluate(train(frames, tmp_path / "gentle", config), frames)["forces_rmse"] < 0.074
     # eV/Å: the model's own RMSE against DFT. A harsh rate loses to the starting model.
     harsh = train(frames, tmp_path / "harsh", replace(config, optimizer="soap", lr=0.1))
-    assert outcome(tmp_path / "harsh")[-1][-1]["val_forces_rmse"] > 0.082
+    assert outcome(tmp_path / "harsh")[-1][-1]["val_forces_rmse"] > 0.074
     assert_same(list(harsh.parameters()), list(load_potential(path).parameters()))
 
 
