@@ -59,7 +59,7 @@ def plot(runs: dict[str, dict[str, Row]], path: Path) -> None:
                 axes.loglog([x / 60 for x in row["seconds"]], row[key], label=name)
             axes.set_ylabel(f"validation {label}")
         column[0].set_title(f"{NAMES[trainer]} on aspirin")
-        column[0].legend(frameon=False, loc="lower left", fontsize=8)
+        column[0].legend(frameon=False, loc="upper right", fontsize=8)
         column[1].set_xlabel("minutes of one CPU core")
     figure.savefig(path, dpi=100)
 
