@@ -12,6 +12,7 @@ from benchmarks.timing import set_up
 
 RECORDS = Path(__file__).with_name("runs.jsonl")
 NAMES = {"mace": "MACE", "nequip": "NequIP", "adam": "Adam", "soap": "SOAP", "auto": "Auto"}
+COLOURS = {"adam": "C0", "auto": "C1", "soap": "C2"}
 EPOCHS = 106  # of 190 steps
 DEFAULT = 0.01  # Adam's rate in both trainers
 
@@ -56,10 +57,12 @@ def plot(runs: dict[str, dict[str, Row]], path: Path) -> None:
         labels = {"forces": "force MAE, meV/Å", "energies": "energy MAE, meV"}
         for axes, (key, label) in zip(column, labels.items(), strict=True):
             for name, row in its.items():
-                axes.loglog([x / 60 for x in row["seconds"]], row[key], label=name)
+                style = "grey" if name == "stock trainer" else COLOURS[row["optimizer"]]
+                style += "--" * (row["optimizer"] == "adam" and row["lr"] != DEFAULT)
+                axes.loglog([x / 60 for x in row["seconds"]], row[key], style, label=name)
             axes.set_ylabel(f"validation {label}")
         column[0].set_title(f"{NAMES[trainer]} on aspirin")
-        column[0].legend(frameon=False, loc="upper right", fontsize=8)
+        column[0].legend(frameon=False, loc="upper right", fontsize=7)
         column[1].set_xlabel("minutes of one CPU core")
     figure.savefig(path, dpi=100)
 
