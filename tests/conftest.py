@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 from pathlib import Path
 
@@ -60,6 +61,10 @@ def _seeded():
     torch.manual_seed(0)
     yield
     torch.set_default_dtype(torch.float32)  # NequIP changes it
+    # Other trainers leave a handler on this test's captured stream, which is about to close.
+    logging.root.handlers[:] = [
+        x for x in logging.root.handlers if type(x) is not logging.StreamHandler
+    ]
 
 
 @pytest.fixture(scope="session")
