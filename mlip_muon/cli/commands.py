@@ -50,10 +50,11 @@ def _train(parser: Parser, words: Sequence[str]) -> None:
 
 
 def _yielding_to(later: Any, options: dict[str, Any]) -> dict[str, Any]:
-    """A length in either form overrides an earlier one in the other."""
-    if all(later.get(name) is None for name in LENGTHS):
-        return options
-    return {k: x for k, x in options.items() if k not in LENGTHS}
+    """A length in either form overrides one in the other, and another optimizer ends Auto's `lr`."""
+    outdated = [*LENGTHS] if any(later.get(name) is not None for name in LENGTHS) else []
+    if options.get("optimizer") == "auto" and (later.get("optimizer") or "auto").lower() != "auto":
+        outdated.append("lr")  # Auto's is a multiplier, and no learning rate
+    return {k: x for k, x in options.items() if k not in outdated}
 
 
 def _evaluate(parser: Parser, words: Sequence[str]) -> None:

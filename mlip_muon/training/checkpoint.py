@@ -71,7 +71,9 @@ def as_it_began(checkpoint: dict[str, Any], config: TrainConfig) -> TrainConfig:
     _check_same(asked, asdict(config))
     chosen = {k: stored[k] for k in ("epochs", "compile", *USUAL) if getattr(config, k) is None}
     if checkpoint["asked"].get("extend"):
-        chosen |= {"init": config.init or stored["init"], "lr": config.lr or stored["lr"]}
+        chosen["init"] = config.init or stored["init"]
+    if config.epochs is None or checkpoint["asked"].get("extend"):
+        chosen["lr"] = config.lr or stored["lr"]
     if config.epochs is None or config.size:
         chosen["model"] = config.model.over(ModelConfig(**stored["model"]))
     return replace(

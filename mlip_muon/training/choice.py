@@ -1,12 +1,13 @@
 """The options that a run chooses for itself. docs/training.md gives the reasons."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import tee
 from typing import Any
 
 import numpy as np
+from ase import Atoms
 from ase.data import covalent_radii
 
 from mlip_muon.compiler import repays_on
@@ -25,10 +26,15 @@ SHORT_RANGE: dict[str, Any] = {
     "cutoff": 4.0,
     "radial_basis": 6,
 }  # the same finest wave as the default's
+# So small a molecule lies within the usual cutoff, where a longer one adds next to no edges.
+SMALL_MOLECULE, LONG_RANGE = 12, {"cutoff": 7.0}  # atoms; Å
+SAMPLE = 100_000  # atoms, of the first frames, from which the cutoff is chosen
 OUTPUT_SCALE = 0.2  # what a network starts with stays in it, wherever the data do not reach
 SMALL_FRAME = 8  # atoms. In larger ones, the error in energy per atom falls as 1 / √atoms.
 FIXED_ATOMS = 45  # that take as long as the fixed part of a step does, on a CPU
 COMPILE_STEPS = 12_000  # Compiling and a step slow down alike, with the network and the machine.
+# A run of so many steps and epochs has the time for shorter steps, which end lower.
+LONG_STEPS, LONG_EPOCHS, LONG_LR = 5000, 30, 0.2
 COMPILING, COMPILED = 8000, 0.4  # its time, and what is left of one, in fixed parts of a step
 
 
@@ -37,14 +43,23 @@ def with_cutoff(data: Sources, config: TrainConfig) -> tuple[Sources, TrainConfi
     if config.epochs or config.init or "cutoff" in config.model.given:
         return data, config
     data, first = tee(data) if isinstance(data, Iterator) else (data, data)
-    radii: list[float] = []
-    for structure in structures(first):
-        radii.extend(covalent_radii[structure.atoms.numbers])
-        if len(radii) > FEW_ATOMS:
-            return data, config
-    if sum(radii) >= LIGHT * len(radii):
-        return data, config
-    return data, replace(config, model=ModelConfig(**SHORT_RANGE | config.model.given))
+    reach = _reach((x.atoms for x in structures(first)), may_grow=not config.size)
+    return data, replace(config, model=ModelConfig(**reach | config.model.given))
+
+
+def _reach(frames: Iterable[Atoms], may_grow: bool) -> dict[str, Any]:
+    """The model's options. One of several molecules may meet larger ones, so it does not grow."""
+    count, radii, formulas = 0, 0.0, set[str]()
+    for atoms in frames:
+        count, radii = count + len(atoms), radii + covalent_radii[atoms.numbers].sum()
+        if len(atoms) > 1:  # isolated atoms do not count
+            formulas.add(atoms.get_chemical_formula())
+        may_grow &= len(formulas) < 2 and len(atoms) <= SMALL_MOLECULE and not atoms.pbc.any()
+        if count > (SAMPLE if may_grow else FEW_ATOMS):
+            break
+    if count > FEW_ATOMS:
+        return LONG_RANGE if may_grow else {}
+    return SHORT_RANGE if radii < LIGHT * count else {}
 
 
 def with_validation(config: TrainConfig, frames: int) -> TrainConfig:
@@ -83,6 +98,9 @@ def with_work(
         ),
         compile=_repays_compiling(steps, team),
     )
+    is_long = not config.epochs and steps >= LONG_STEPS and epochs >= LONG_EPOCHS
+    if is_long and config.chosen_optimizer == "auto" and not config.init:
+        config = _filled(config, lr=LONG_LR)
     return replace(config, minutes=None, epochs=epochs)
 
 
@@ -155,5 +173,5 @@ def as_text(config: TrainConfig, steps_in_epoch: int) -> str:
     return (
         f"{model.layers} layers of width {model.width}, l_max {model.l_max}, cutoff "
         f"{model.cutoff:g} Å; batch size {config.batch_size}; {config.epochs:g} epochs, {steps:,} "
-        f"steps{', compiled' * bool(config.compile)}"
+        f"steps{', compiled' * bool(config.compile)}{f'; lr {config.lr:g}' if config.lr else ''}"
     )

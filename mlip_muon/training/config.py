@@ -43,7 +43,8 @@ class TrainConfig(ReadConfig):
         seed: Of the initial weights, the validation split and the order of the frames.
         optimizer: auto, soap, muon or adamw. If none is named, a resumed run keeps its own, and a
             new one takes auto, or soap if it is given a `soap_` option.
-        lr: For auto, a multiplier of its own steps. For the others, the peak learning rate.
+        lr: For auto, a multiplier of its own steps: 1, or 0.2 in a long run that has no `epochs`
+            given. For the others, the peak learning rate.
         weight_decay: Decoupled weight decay.
         soap_anneal: How fast SOAP lowers its own rate, where 0 is not at all. By default, SOAP's.
         soap_power: Of SOAP's second moment. With few frames, 0.5 overfits less than its default.

@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from ase import Atoms
+from ase.build import molecule
 
 from mlip_muon import calculator
 from mlip_muon.data import Dataset
@@ -158,16 +160,51 @@ def test_with_no_time_fewer_frames_get_more_epochs_and_fewer_steps(many, monkeyp
     assert few.model == MEDIUM.config
 
 
-def test_a_few_light_frames_get_a_short_cutoff_and_an_iterator_loses_none():
-    def cutoff(frames, **options):
-        data, config = choice.with_cutoff(iter(frames), TrainConfig(**options))
-        assert list(data) == frames
-        return config.model.cutoff
+def test_only_a_long_new_run_of_auto_gets_shorter_steps(many, monkeypatch):
+    def lr(seconds=1e5, **options):
+        return chosen(many, monkeypatch, seconds, **options).lr
 
+    assert lr() == 0.2 and lr(lr=1) == 1
+    assert lr(100) is lr(None, epochs=1000) is lr(optimizer="adamw") is None
+    assert lr(soap_power=0.5) is lr(init="model.safetensors") is None
+    assert lr(1000, cost=(0.015, 0.2), frames=2, batch_size=1, compile=False) is None  # few steps
+    monkeypatch.setattr(choice, "LONG_STEPS", 100)
+    assert lr(100) is None  # few epochs
+
+
+def test_shorter_steps_are_stored_for_auto_alone(alloy_file, tmp_path, monkeypatch, capsys):
+    simulate(monkeypatch, (0.5, 0.2))
+    monkeypatch.setattr(choice, "LONG_STEPS", 1)
+    monkeypatch.setattr(choice, "LONG_EPOCHS", 1)
+    words = "train", alloy_file, *TINY, "--minutes", 1, "--out", (run := tmp_path / "run")
+    assert "; lr 0.2" in command(capsys, *words)[1]
+    assert set(saved(run)["trainer"]["peaks"]) == {stored(run)["lr"]} == {0.2}
+    train(alloy_file, run, TrainConfig(minutes=1, error_bars=False), resume=True)
+    for name, lr in {"Auto": 0.2, "adamw": None}.items():
+        words = "train", alloy_file, "--config", run / "config.yaml", "--epochs", 1
+        assert command(capsys, *words, "--optimizer", name, "--out", tmp_path / name)[0] == 0
+        assert stored(tmp_path / name)["lr"] == lr
+
+
+def cutoff(frames, **options):
+    data, config = choice.with_cutoff(iter(frames), TrainConfig(**options))
+    assert list(data) == frames
+    return config.model.cutoff
+
+
+def test_a_few_light_frames_get_a_short_cutoff_and_an_iterator_loses_none():
     light = molecule_frames(3)
     assert cutoff(light) == 4
-    assert cutoff(light * 200) == cutoff(emt_frames(3)) == cutoff(light, epochs=1) == 5
+    assert cutoff(emt_frames(3)) == cutoff(light, epochs=1) == 5
     assert cutoff(light, model=ModelConfig(5.0)) == 5
+
+
+def test_many_frames_of_one_small_molecule_get_a_long_cutoff():
+    frames, boxed = molecule_frames(3) * 200, molecule("CH3OH", vacuum=2, pbc=True)
+    assert cutoff(frames) == cutoff([Atoms("H"), Atoms("O"), *frames]) == 7
+    assert cutoff([*frames, molecule("H2O")]) == cutoff([*frames, boxed]) == 5
+    assert cutoff([molecule("isobutane")] * 300) == cutoff(frames, size="small") == 5
+    assert cutoff(frames, epochs=1) == cutoff(frames, model=ModelConfig(5.0)) == 5
 
 
 @pytest.mark.parametrize(
