@@ -50,7 +50,7 @@ def _train(parser: Parser, words: Sequence[str]) -> None:
 
 
 def _yielding_to(later: Any, options: dict[str, Any]) -> dict[str, Any]:
-    """A length in either form overrides one in the other, and another optimizer ends Auto's `lr`."""
+    """A length in either form overrides an earlier one in the other."""
     outdated = [*LENGTHS] if any(later.get(name) is not None for name in LENGTHS) else []
     if options.get("optimizer") == "auto" and (later.get("optimizer") or "auto").lower() != "auto":
         outdated.append("lr")  # Auto's is a multiplier, and no learning rate

@@ -91,7 +91,8 @@ def with_work(
         config,
         batch_size=batch,
         batch_edges=setup.most_edges(config, team),
-        averaging=round(1 - 1 / np.clip(steps / 40, 100, 1e5).item(), 6),
+        # Weights drift along curved valleys, and a mean over thousands of steps lies off them.
+        averaging=USUAL["averaging"],
         output_scale=scale,
         energy_weight=round(
             USUAL["energy_weight"] * max(atoms / len(kept) / SMALL_FRAME, 1) ** 0.5, 1

@@ -49,8 +49,7 @@ class TrainConfig(ReadConfig):
         soap_anneal: How fast SOAP lowers its own rate, where 0 is not at all. By default, SOAP's.
         soap_power: Of SOAP's second moment. With few frames, 0.5 overfits less than its default.
         warmup: The share of the run over which the rate rises. It then falls linearly to zero.
-        averaging: The decay, per step, of the moving average of the weights. It is chosen, or 0.99
-            with `epochs`.
+        averaging: The decay, per step, of the moving average of the weights. A new run takes 0.99.
         output_scale: The size of a new network's energies, beside the data's forces times 1 Å. It
             is chosen, or 1 with `epochs`.
         energy_weight: Of the error in energy per atom, in 1/eV. It is chosen, or 2 with `epochs`.

@@ -172,6 +172,10 @@ def test_only_a_long_new_run_of_auto_gets_shorter_steps(many, monkeypatch):
     assert lr(100) is None  # few epochs
 
 
+def test_the_average_of_the_weights_does_not_lengthen_with_the_run(many, monkeypatch):
+    assert {chosen(many, monkeypatch, x).averaging for x in (10, 1e3, 1e6)} == {0.99}
+
+
 def test_shorter_steps_are_stored_for_auto_alone(alloy_file, tmp_path, monkeypatch, capsys):
     simulate(monkeypatch, (0.5, 0.2))
     monkeypatch.setattr(choice, "LONG_STEPS", 1)
