@@ -1,5 +1,7 @@
 """The size of Auto's state, and how it is refreshed."""
 
+from statistics import fmean, geometric_mean
+
 import pytest
 import torch
 from torch import nn
@@ -53,10 +55,12 @@ def test_it_takes_the_steps_of_float64_once_gradients_have_fixed_the_bases(path,
 
 @pytest.mark.parametrize("compile", [False, None])
 def test_a_run_without_noise_converges_as_far_as_in_float64(compile):
-    """No noise helps a slow mean past the rounding."""
-    errors = []
-    for dtype in torch.float64, torch.float32:
-        layer, wanted = square(dtype=dtype), 0.1 * torch.randn(24, 24).to(dtype)
+    """No noise helps a slow mean past the rounding. One last loss varies twofold by chance."""
+
+    def error(dtype, seed):
+        layer, losses = square(dtype=dtype), []
+        torch.manual_seed(seed)
+        wanted = 0.1 * torch.randn(24, 24).to(dtype)
         inputs = (torch.randn(200, 24) * torch.logspace(0, -2, 24) @ torch.randn(24, 24)).to(dtype)
         optimizer = Auto(layer, compile=compile)
         for step in range(600):
@@ -64,8 +68,14 @@ def test_a_run_without_noise_converges_as_far_as_in_float64(compile):
             optimizer.zero_grad()
             (loss := (layer(inputs) - inputs @ wanted).square().mean()).backward()
             optimizer.step()
-        errors.append(loss.item() ** 0.5 / (inputs @ wanted).std().item())
-    assert errors[1] < 1.2 * errors[0] < 0.03
+            losses.append(loss.item())
+        return fmean(losses[-10:]) ** 0.5 / (inputs @ wanted).std().item()
+
+    double, single = (
+        geometric_mean(error(dtype, seed) for seed in range(16))
+        for dtype in (torch.float64, torch.float32)
+    )
+    assert single < 1.2 * double < 0.03
 
 
 def test_refreshes_grow_rarer_and_a_replay_follows():

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from statistics import geometric_mean
 
 import pytest
 import torch
@@ -201,8 +202,12 @@ def test_what_does_not_suit_the_first_steps_is_learnt_as_by_tuned_adam(odd, outp
 
 
 def test_a_trained_model_learns_a_far_task_as_a_new_one_does(trained):
-    models = copy.deepcopy(trained), network()
-    tuned, scratch = (fitted(x, Auto(x), task(1), cosine(400)) for x in models)
+    """Over several tasks, since a processor's rounding moves one run's error by a third."""
+    found = [
+        [fitted(x, Auto(x), task(k), cosine(400)) for x in (copy.deepcopy(trained), network())]
+        for k in range(1, 9)
+    ]
+    tuned, scratch = map(geometric_mean, zip(*found, strict=True))
     assert tuned < 1.5 * scratch < 0.1
 
 
